@@ -1,0 +1,1 @@
+"""A LoRA adapter registry and GPU cache."""

@@ -1,0 +1,179 @@
+"""The `acquire` calls that an in-process agent and a sidecar's client share."""
+
+import asyncio
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from lorafleet.errors import InvalidArgumentError, LorafleetError
+from lorafleet.lease import Lease, LeaseStack, Selection
+
+DEFAULT_TIMEOUT = 120.0
+
+#: What a stack may be made of: refs, (ref, strength) pairs and selections.
+Stack = Iterable[str | tuple[str, float | None] | Selection]
+
+
+class Request:
+    """An acquire that is under way. It ends once: granted, failed or abandoned."""
+
+    def __init__(self) -> None:
+        #: Set by the source. Ends the request with an error that says what it was waiting for.
+        self.expire: Callable[[], None] = lambda: None
+        #: Set by the source. Stops the work for a request that nobody waits for any more.
+        self.cancel: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
+        self._ended = False
+        self._leases: Sequence[Lease] = ()
+        self._error: LorafleetError | None = None
+        self._on_end: Callable[[], object] | None = None
+
+    def grant(self, leases: Sequence[Lease]) -> None:
+        if not self._end(leases, None):
+            LeaseStack(leases).release()
+
+    def fail(self, error: LorafleetError) -> None:
+        self._end((), error)
+
+    def abandon(self) -> None:
+        """Give the request up, whatever its state, and free all that it holds."""
+        self._end((), None)
+        self.cancel()
+        LeaseStack(self._leases).release()
+
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        """Call back once, on the thread that ends the request, or now if it has ended."""
+        with self._lock:
+            if not self._ended:
+                self._on_end = callback
+                return
+        callback()
+
+    def leases(self) -> Sequence[Lease]:
+        """The outcome of a request that has ended."""
+        if self._error:
+            # A copy: one failed load ends many requests, and each raise adds a traceback.
+            raise type(self._error)(*self._error.args)
+        return self._leases
+
+    def _end(self, leases: Sequence[Lease], error: LorafleetError | None) -> bool:
+        with self._lock:
+            if self._ended:
+                return False
+            self._ended, self._leases, self._error = True, leases, error
+            callback, self._on_end = self._on_end, None
+        if callback:
+            callback()
+        return True
+
+
+class LeaseSource(ABC):
+    """Grants leases on adapters by name."""
+
+    @abstractmethod
+    def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        """Leases on all the selections if they can be had at once, else a request. Never waits."""
+
+    def acquire(
+        self, ref: str, strength: float | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Lease:
+        """Lease a version, loading it first if need be. A timeout of None waits for ever."""
+        return self._wait([Selection(ref, strength)], timeout)[0]
+
+    def acquire_stack(self, stack: Stack, timeout: float | None = DEFAULT_TIMEOUT) -> LeaseStack:
+        """Lease several versions at once: all of them, or none."""
+        return LeaseStack(self._wait(_selections(stack), timeout))
+
+    @asynccontextmanager
+    async def acquire_async(
+        self, ref: str, strength: float | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> AsyncIterator[Lease]:
+        """`acquire` for `async with`. A cancelled task leaves no lease behind."""
+        async with self.acquire_stack_async([Selection(ref, strength)], timeout) as stack:
+            yield stack[0]
+
+    @asynccontextmanager
+    async def acquire_stack_async(
+        self, stack: Stack, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> AsyncIterator[LeaseStack]:
+        """`acquire_stack` for `async with`."""
+        with LeaseStack(await self._wait_async(_selections(stack), timeout)) as leases:
+            yield leases
+
+    def _wait(self, selections: Sequence[Selection], timeout: float | None) -> Sequence[Lease]:
+        timeout = _checked(selections, timeout)
+        request = self._request(selections)
+        if not isinstance(request, Request):
+            return request
+        try:
+            ended = threading.Event()
+            request.when_ended(ended.set)
+            if not ended.wait(timeout):
+                request.expire()
+                ended.wait()
+            return request.leases()
+        except BaseException:
+            request.abandon()
+            raise
+
+    async def _wait_async(
+        self, selections: Sequence[Selection], timeout: float | None
+    ) -> Sequence[Lease]:
+        timeout = _checked(selections, timeout)
+        request = self._request(selections)
+        if not isinstance(request, Request):
+            return request
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop was closed meanwhile
+                loop.call_soon_threadsafe(ended.set)
+
+        timer = None if timeout is None else loop.call_later(timeout, lambda: request.expire())
+        try:
+            request.when_ended(wake)
+            await ended.wait()
+            return request.leases()
+        except BaseException:
+            request.abandon()
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+
+
+def _checked(selections: Sequence[Selection], timeout: float | None) -> float | None:
+    """Refuse arguments of the wrong kind, and return the timeout as the waits take it."""
+    for selection in selections:
+        if not isinstance(selection.ref, str):
+            raise InvalidArgumentError(
+                f"a ref is a string such as 'sql-helper:3', not a {type(selection.ref).__name__}; "
+                "for several adapters use acquire_stack"
+            )
+    if timeout is None or timeout == math.inf:
+        return None
+    if not isinstance(timeout, int | float) or not timeout >= 0:
+        raise InvalidArgumentError(f"a timeout is a number of seconds, or None; got {timeout!r}")
+    return min(timeout, threading.TIMEOUT_MAX)
+
+
+def _selections(stack: Stack) -> list[Selection]:
+    if isinstance(stack, str):
+        raise InvalidArgumentError(f"a stack is a list of refs; write [{stack!r:.140}]")
+    selections = []
+    for item in stack:
+        match item:
+            case Selection():
+                selections.append(item)
+            case str():
+                selections.append(Selection(item))
+            case (ref, strength):
+                selections.append(Selection(ref, strength))
+            case _:
+                raise InvalidArgumentError(
+                    f"a stack holds refs and (ref, strength) pairs, not a {type(item).__name__}"
+                )
+    return selections

@@ -1,0 +1,1 @@
+"""Integrations that apply leased adapters in an inference engine."""

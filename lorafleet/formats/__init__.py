@@ -1,0 +1,1 @@
+"""Reading adapter files."""

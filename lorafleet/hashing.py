@@ -1,0 +1,66 @@
+"""The hashes that identify a version's content."""
+
+import hashlib
+from dataclasses import dataclass
+
+CHUNK_SIZE = 1024 * 1024
+_HASH_SIZE = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """The sha256 of each chunk of a file, so that it can be verified in any order."""
+
+    file_size: int
+    chunk_size: int
+    #: The raw hashes, end to end.
+    hashes: bytes
+
+    def match(self, file: memoryview, start: int, end: int) -> bool:
+        """Whether `file[start:end]` holds the registered bytes. `start` begins a chunk."""
+        for offset in range(start, end, self.chunk_size):
+            position = offset // self.chunk_size * _HASH_SIZE
+            with file[offset : offset + self.chunk_size] as chunk:
+                if hashlib.sha256(chunk).digest() != self.hashes[position : position + _HASH_SIZE]:
+                    return False
+        return True
+
+
+class WeightsHasher:
+    """Hashes a file whole and by chunks, from blocks of any size given in order."""
+
+    def __init__(self) -> None:
+        self._whole = hashlib.sha256()
+        self._chunk = hashlib.sha256()
+        self._finished_chunks = bytearray()
+        self._size = 0
+
+    def update(self, block: bytes | memoryview) -> None:
+        self._whole.update(block)
+        rest = memoryview(block)
+        while rest:
+            part = rest[: CHUNK_SIZE - self._size % CHUNK_SIZE]
+            self._chunk.update(part)
+            self._size += len(part)
+            rest = rest[len(part) :]
+            if self._size % CHUNK_SIZE == 0:
+                self._finished_chunks += self._chunk.digest()
+                self._chunk = hashlib.sha256()
+
+    def sha256(self) -> str:
+        """What `sha256sum` prints for the file."""
+        return self._whole.hexdigest()
+
+    def chunks(self) -> Chunks:
+        last = self._chunk.digest() if self._size % CHUNK_SIZE else b""
+        return Chunks(self._size, CHUNK_SIZE, bytes(self._finished_chunks) + last)
+
+
+def content_digest(weights_sha256: str, config: bytes | None, alpha: float | None) -> str:
+    """A version's digest: the sha256 of a listing of all that decides its effect."""
+    listing = f"weights {weights_sha256}\n"
+    if config is not None:
+        listing += f"config {hashlib.sha256(config).hexdigest()}\n"
+    if alpha is not None:
+        listing += f"alpha {float(alpha)!r}\n"
+    return "sha256:" + hashlib.sha256(listing.encode()).hexdigest()

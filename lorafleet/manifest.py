@@ -1,0 +1,75 @@
+"""What reading a version's files found: all that an agent needs to verify and apply them."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from lorafleet.hashing import Chunks
+
+#: The names of a version's files in a lease's folder, whatever they were called at the source.
+WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+
+#: Bytes per element of each safetensors dtype that a served tensor may have.
+DTYPE_SIZES = {
+    "BOOL": 1, "U8": 1, "I8": 1, "I16": 2, "F16": 2, "BF16": 2,
+    "I32": 4, "F32": 4, "I64": 8, "F64": 8,
+}  # fmt: skip
+
+
+class ModuleKind(StrEnum):
+    #: A is [rank, in] and B is [out, rank]. GPT-2's `Conv1D` is a linear layer too.
+    LINEAR = "linear"
+    #: A is [rank, in, *kernel] and B is [out, rank, 1, …].
+    CONV = "conv"
+    #: A is [rank, vocabulary] and B is [dim, rank].
+    EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """Where a tensor lies in the weights file. `offset` counts from the file's first byte."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleSpec:
+    """One adapted module. Its weight changes by `strength * scale * (B @ A)`."""
+
+    name: str
+    kind: ModuleKind
+    a_key: str
+    b_key: str
+    rank: int
+    scale: float
+    #: The file holds both matrices transposed, as MLX saves them.
+    transposed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """An adapter's tensors and modules. Saved copies of base weights are not among them."""
+
+    #: The convention of the file's keys, such as `peft`.
+    dialect: str
+    tensors: tuple[TensorSpec, ...]
+    modules: tuple[ModuleSpec, ...]
+
+    @property
+    def rank(self) -> int:
+        """The largest rank of any module."""
+        return max(module.rank for module in self.modules)
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """A function of a version's content alone, so versions with one digest share one."""
+
+    chunks: Chunks
+    #: The config file, byte for byte; None where the dialect has none.
+    config: bytes | None
+    layout: Layout

@@ -1,0 +1,50 @@
+"""Where an adapter's tensors go in one contiguous device allocation."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorafleet.manifest import DTYPE_SIZES, TensorSpec
+
+# GPU matrix kernels are fastest on addresses aligned like this.
+_SPAN_ALIGNMENT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A run of the file that is copied to the allocation in one piece."""
+
+    source: int
+    target: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    spans: tuple[Span, ...]
+    #: Each tensor's offset in the allocation, by key.
+    offsets: dict[str, int]
+    size_bytes: int
+
+
+def pack(tensors: Iterable[TensorSpec]) -> Packing:
+    """Lay the tensors out in as few copies as possible: one, for an ordinary file.
+
+    A new span starts only after bytes that are left out, or where a tensor would be misaligned.
+    """
+    starts: list[tuple[int, int]] = []
+    ends: list[int] = []
+    offsets: dict[str, int] = {}
+    size = 0
+    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+        if not ends or tensor.offset != ends[-1] or size % DTYPE_SIZES[tensor.dtype]:
+            size += -size % _SPAN_ALIGNMENT
+            starts.append((tensor.offset, size))
+            ends.append(tensor.offset)
+        offsets[tensor.key] = size
+        size += tensor.size_bytes
+        ends[-1] += tensor.size_bytes
+    spans = tuple(
+        Span(source, target, end - source)
+        for (source, target), end in zip(starts, ends, strict=True)
+    )
+    return Packing(spans, offsets, size)

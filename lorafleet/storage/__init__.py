@@ -1,0 +1,1 @@
+"""Reaching the files that a URI names."""

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/lorafleet/v1 by `make protos`."""

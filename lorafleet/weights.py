@@ -1,0 +1,105 @@
+"""An adapter's tensors, as views of one block of memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lorafleet.manifest import DTYPE_SIZES, Layout, ModuleKind, ModuleSpec
+from lorafleet.packing import Packing, pack
+
+_DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16,
+    "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32, "F32": torch.float32,
+    "I64": torch.int64, "F64": torch.float64,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoraModule:
+    """One adapted module. Its weight changes by `strength * scale * (b @ a)`."""
+
+    kind: ModuleKind
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+
+
+class Weights:
+    """The tensors and modules of one version. They keep `block`, a tensor of bytes, alive."""
+
+    def __init__(self, block: torch.Tensor, offsets: Mapping[str, int], layout: Layout) -> None:
+        self.block = block
+        self.dialect = layout.dialect
+        with torch.inference_mode(False):
+            self.tensors = _views(block, offsets, layout)
+            self.modules = {spec.name: _module(spec, self.tensors) for spec in layout.modules}
+        self._writes = block._version
+
+    def were_written(self) -> bool:
+        """Whether a torch operation changed a tensor in place. Views share one write counter."""
+        return self.block._version != self._writes
+
+    def begin_use(self) -> None:
+        """Called by the thread that is about to read the tensors."""
+
+    def end_use(self) -> None:
+        """Called by that thread when its lease ends."""
+
+
+def map_file(path: Path, size: int, *, shared: bool = False) -> torch.Tensor:
+    """A file's bytes as a tensor. Unlike `mmap.mmap`, it keeps no file descriptor open."""
+    # Tensors made in inference mode would have no write counter, and autograd would refuse them.
+    with torch.inference_mode(False):
+        return torch.from_file(str(path), shared, size, dtype=torch.uint8, device="cpu")
+
+
+def map_weights(path: Path, size: int, layout: Layout) -> Weights:
+    """Weights in CPU memory. The mapping is private, so a stray write cannot reach the file."""
+    file = map_file(path, size)
+    if all(spec.offset % DTYPE_SIZES[spec.dtype] == 0 for spec in layout.tensors):
+        return Weights(file, {spec.key: spec.offset for spec in layout.tensors}, layout)
+    packing = pack(layout.tensors)
+    return Weights(copy_packed(file, packing, file.device), packing.offsets, layout)
+
+
+def copy_packed(file: torch.Tensor, packing: Packing, device: torch.device) -> torch.Tensor:
+    """Copy a file's tensors to a new block. On a GPU this only queues the copy."""
+    with torch.inference_mode(False):
+        block = torch.empty(packing.size_bytes, dtype=torch.uint8, device=device)
+        for span in packing.spans:
+            source = file[span.source : span.source + span.size]
+            block[span.target : span.target + span.size].copy_(source, non_blocking=True)
+    return block
+
+
+def _views(
+    block: torch.Tensor, offsets: Mapping[str, int], layout: Layout
+) -> dict[str, torch.Tensor]:
+    # One typed view per dtype, then one as_strided per tensor: the cheapest way that torch has.
+    typed = {
+        dtype: block[: len(block) - len(block) % DTYPE_SIZES[dtype]].view(_DTYPES[dtype])
+        for dtype in {spec.dtype for spec in layout.tensors}
+    }
+    strides = {shape: _strides(shape) for shape in {spec.shape for spec in layout.tensors}}
+    return {
+        spec.key: typed[spec.dtype].as_strided(
+            spec.shape, strides[spec.shape], offsets[spec.key] // DTYPE_SIZES[spec.dtype]
+        )
+        for spec in layout.tensors
+    }
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def _module(spec: ModuleSpec, tensors: Mapping[str, torch.Tensor]) -> LoraModule:
+    a, b = tensors[spec.a_key], tensors[spec.b_key]
+    if spec.transposed:
+        a, b = a.T, b.T
+    return LoraModule(spec.kind, a, b, spec.scale)

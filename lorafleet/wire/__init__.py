@@ -1,0 +1,1 @@
+"""Conversions between lorafleet's values and their protobuf messages."""

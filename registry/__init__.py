@@ -1,0 +1,1 @@
+"""The registry service: the catalog, its event log and the view of the fleet."""

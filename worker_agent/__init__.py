@@ -1,0 +1,1 @@
+"""The agent: one per GPU, it keeps verified adapters resident."""
