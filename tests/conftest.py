@@ -1,0 +1,109 @@
+"""The fixtures that give every test its servers and tools."""
+
+import shutil
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support import services
+from tests.support.environment import isolated_environment
+from tests.support.requirements import LEFT_OUT, in_ci, missing
+
+pytest_plugins = ["tests.support.fleet"]
+
+USED_MOTO = pytest.StashKey[bool]()
+
+
+def pytest_configure(config):
+    # Here, and not in a fixture: libraries read their settings when a test module imports them.
+    stack = ExitStack()
+    stack.enter_context(isolated_environment())
+    config.add_cleanup(stack.close)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip(LEFT_OUT + "needs a CUDA device")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    left_out = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", []):
+        _, marker, reason = report.longrepr[2].partition(LEFT_OUT)
+        if marker:
+            left_out[reason][report.nodeid.partition("::")[0]] += 1
+    used_moto = config.stash.get(USED_MOTO, False)
+    if left_out or used_moto:
+        terminalreporter.section("left out on this machine")
+    if used_moto:
+        terminalreporter.line("S3 tests ran on moto; for MinIO, start Docker or put minio on PATH")
+    for reason, files in left_out.items():
+        terminalreporter.line(reason)
+        for file, count in files.items():
+            terminalreporter.line(f"  {count:4} in {file}")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    try:
+        starting = services.postgres_server()
+    except services.MissingServiceError as error:
+        missing(str(error))
+    with starting as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server(pytestconfig):
+    try:
+        starting = services.s3_server(allow_moto=not in_ci())
+    except services.MissingServiceError as error:
+        missing(str(error))
+    with starting as server:
+        pytestconfig.stash[USED_MOTO] = server.kind == "moto"
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A new bucket. The environment points at its server, for child processes too."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_bucket()
+
+
+@pytest.fixture
+def minio(s3_server, s3):
+    """`s3`, for a test that needs a server which checks credentials."""
+    if s3_server.kind != "minio":
+        missing("needs MinIO: start a Docker engine, or put minio on PATH")
+    return s3
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """A new, empty Postgres database."""
+    with postgres_server.database() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    """A new, empty database of each kind."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path / 'registry.db'}"
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program, such as `grpcurl`, that the test cannot do without."""
+
+    def find(name):
+        return shutil.which(name) or missing(f"needs {name}: put it on PATH")
+
+    return find

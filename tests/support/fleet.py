@@ -1,0 +1,1 @@
+"""Fixtures for a running registry with its agents."""

@@ -1,0 +1,250 @@
+"""Throwaway Postgres and S3 servers on loopback: containers if possible, else local programs."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tests.support.environment import ACCESS_KEY, REGION, SECRET_KEY
+from tests.support.processes import Process, free_port
+from tests.support.waiting import wait_until
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+POSTGRES_IMAGE = "postgres:17"
+MINIO_IMAGE = "minio/minio:RELEASE.2025-01-20T14-49-07Z"
+
+_MINIO_SETTINGS = {
+    "MINIO_ROOT_USER": ACCESS_KEY,
+    "MINIO_ROOT_PASSWORD": SECRET_KEY,
+    "MINIO_BROWSER": "off",
+    "MINIO_UPDATE": "off",
+}
+
+
+class MissingServiceError(Exception):
+    """This machine has no way to run a server."""
+
+
+@dataclass(frozen=True)
+class PostgresServer:
+    port: int
+
+    def url(self, database: str = "postgres") -> str:
+        return f"postgresql://lorafleet:{SECRET_KEY}@127.0.0.1:{self.port}/{database}"
+
+    @contextmanager
+    def database(self) -> Iterator[str]:
+        """The URL of a new, empty database, which is dropped afterwards."""
+        name = f"test_{uuid.uuid4().hex}"
+        self._execute(f"CREATE DATABASE {name}")
+        try:
+            yield self.url(name)
+        finally:
+            self._execute(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
+
+    def is_ready(self) -> bool:
+        import psycopg
+
+        try:
+            self._execute("SELECT 1")
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def _execute(self, statement: str) -> None:
+        import psycopg
+
+        with psycopg.connect(self.url(), autocommit=True, connect_timeout=10) as connection:
+            connection.execute(statement)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    client: "S3Client"
+    bucket: str
+    endpoint: str
+
+    def upload(self, folder: Path, prefix: str) -> str:
+        """Copy a folder's files under `prefix`, and return the URI of the copy."""
+        prefix = prefix.strip("/")
+        for file in sorted(folder.rglob("*")):
+            if file.is_file():
+                key = f"{prefix}/{file.relative_to(folder).as_posix()}"
+                self.client.upload_file(str(file), self.bucket, key)
+        return f"s3://{self.bucket}/{prefix}/"
+
+
+class S3Server:
+    def __init__(self, kind: str, port: int) -> None:
+        import boto3
+
+        #: `minio`, or `moto`, which checks no credentials.
+        self.kind = kind
+        self.port = port
+        self.endpoint = f"http://127.0.0.1:{port}"
+        #: The variables that point a process at this server.
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_REGION": REGION,
+        }
+        self.client = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name=REGION).client(
+            "s3", endpoint_url=self.endpoint
+        )
+
+    def new_bucket(self) -> Bucket:
+        name = f"test-{uuid.uuid4().hex[:12]}"
+        self.client.create_bucket(Bucket=name)
+        return Bucket(self.client, name, self.endpoint)
+
+    def is_ready(self) -> bool:
+        path = "/minio/health/cluster" if self.kind == "minio" else "/"
+        try:
+            with closing(HTTPConnection("127.0.0.1", self.port, timeout=5)) as connection:
+                connection.request("GET", path)
+                return connection.getresponse().status == 200
+        except (OSError, HTTPException):
+            return False
+
+
+def postgres_server() -> AbstractContextManager[PostgresServer]:
+    if _docker_runs():
+        return _postgres_container()
+    if programs := _postgres_programs():
+        return _local_postgres(programs)
+    raise MissingServiceError("needs Postgres: start a Docker engine, or put initdb on PATH")
+
+
+def s3_server(*, allow_moto: bool = True) -> AbstractContextManager[S3Server]:
+    if _docker_runs():
+        return _minio_container()
+    if minio := shutil.which("minio"):
+        return _local_minio(minio)
+    if allow_moto:
+        return _moto()
+    raise MissingServiceError("needs MinIO: start a Docker engine, or put minio on PATH")
+
+
+@cache
+def _docker_runs() -> bool:
+    configured = (
+        os.environ.get("DOCKER_HOST")
+        or Path("/var/run/docker.sock").exists()
+        or (Path.home() / ".docker" / "contexts").exists()
+    )
+    if not configured:
+        return False
+    from docker.errors import DockerException
+    from testcontainers.core.docker_client import DockerClient
+
+    try:
+        with closing(DockerClient(timeout=5).client) as client:
+            return bool(client.ping())
+    except (DockerException, OSError):
+        return False
+
+
+@contextmanager
+def _container(
+    image: str, port: int, settings: Mapping[str, str], command: str | None = None
+) -> Iterator[int]:
+    """Run an image, and yield the loopback port on which its `port` is published."""
+    # The reaper container would publish a port on every interface.
+    os.environ.setdefault("TESTCONTAINERS_RYUK_DISABLED", "true")
+    from testcontainers.core.container import DockerContainer
+
+    published = free_port()
+    container = DockerContainer(image, command=command, env=dict(settings))
+    # `with_bind_ports` takes no address, but the mapping goes to Docker as it is.
+    container.ports[f"{port}/tcp"] = ("127.0.0.1", published)
+    with container:
+        yield published
+
+
+@contextmanager
+def _postgres_container() -> Iterator[PostgresServer]:
+    settings = {"POSTGRES_USER": "lorafleet", "POSTGRES_PASSWORD": SECRET_KEY}
+    with _container(POSTGRES_IMAGE, 5432, settings) as port:
+        server = PostgresServer(port)
+        wait_until(server.is_ready, timeout=60)
+        yield server
+
+
+@contextmanager
+def _minio_container() -> Iterator[S3Server]:
+    with _container(MINIO_IMAGE, 9000, _MINIO_SETTINGS, "server /data") as port:
+        server = S3Server("minio", port)
+        wait_until(server.is_ready, timeout=60)
+        yield server
+
+
+def _postgres_programs() -> Path | None:
+    if initdb := shutil.which("initdb"):
+        return Path(initdb).resolve().parent
+    # Debian keeps the server's programs off PATH, in a folder for each major version.
+    installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    newest = max(installed, key=lambda path: float(path.parts[-3]), default=None)
+    return newest.parent if newest else None
+
+
+@contextmanager
+def _local_postgres(programs: Path) -> Iterator[PostgresServer]:
+    with tempfile.TemporaryDirectory(prefix="lorafleet-postgres-") as folder:
+        options: dict[str, Any] = {"cwd": folder}
+        if os.geteuid() == 0:  # Postgres refuses to run as root
+            shutil.chown(folder, "nobody")
+            options |= {"user": "nobody", "group": 65534, "extra_groups": []}
+        Path(folder, "password").write_text(SECRET_KEY)
+        shutil.chown(Path(folder, "password"), options.get("user", os.geteuid()))
+        initdb = [programs / "initdb", "data", "--username=lorafleet", "--pwfile=password"]
+        initdb += ["--auth=password", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
+
+        server = PostgresServer(free_port())
+        command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", server.port]
+        command += ["-c", "unix_socket_directories="]
+        with Process(command, Path(folder, "log"), **options) as process:
+            try:
+                process.wait_until(server.is_ready)
+                yield server
+            finally:
+                process.stop(signal.SIGQUIT)  # SIGTERM would wait for every client to leave
+
+
+@contextmanager
+def _local_minio(minio: str) -> Iterator[S3Server]:
+    server = S3Server("minio", free_port())
+    with tempfile.TemporaryDirectory(prefix="lorafleet-minio-") as folder:
+        command = [minio, "server", "data", "--certs-dir", "certs"]
+        command += ["--address", f"127.0.0.1:{server.port}"]
+        with Process(command, Path(folder, "log"), _MINIO_SETTINGS, cwd=folder) as process:
+            try:
+                process.wait_until(server.is_ready)
+                yield server
+            finally:
+                process.kill()  # a clean stop waits for open connections
+
+
+@contextmanager
+def _moto() -> Iterator[S3Server]:
+    server = S3Server("moto", free_port())
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", server.port]
+    with (
+        tempfile.TemporaryDirectory(prefix="lorafleet-moto-") as folder,
+        Process(command, Path(folder, "log")) as process,
+    ):
+        process.wait_until(server.is_ready)
+        yield server
