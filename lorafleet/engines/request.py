@@ -1,0 +1,85 @@
+"""Reads which adapters a request asks for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+
+from lorafleet.errors import InvalidArgumentError, StrengthError
+from lorafleet.lease import Selection
+from lorafleet.refs import quoted
+
+#: One adapter: a ref, or an object such as `{"name": "sql-helper", "scale": 0.8}`.
+Choice = str | Mapping[str, object] | Selection
+#: One adapter, a stack of them, or None for the base model.
+LoraRequest = Choice | Sequence[Choice] | None
+
+_NAME_KEYS = ("name", "lora_name", "adapter")
+_SCALE_KEYS = ("scale", "lora_scale")
+_PATH_KEYS = ("path", "lora_path", "local_path")
+# Stricter than float(), which reads "0_8" as 8.
+_NUMBER = re.compile(r"\s*[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?\s*", re.ASCII)
+
+
+def read_request(request: object) -> list[Selection]:
+    """The selections in a `LoraRequest`, which may be a client's JSON, unchecked."""
+    if request is None:
+        return []
+    choices = request if isinstance(request, list | tuple) else [request]
+    return [_read_choice(choice) for choice in choices]
+
+
+def _read_choice(choice: object) -> Selection:
+    match choice:
+        case str():
+            return Selection(choice)
+        case Selection():
+            return choice
+        case Mapping():
+            return _read_object(choice)
+    raise InvalidArgumentError(
+        'choose an adapter by a ref, or by an object such as {"name": "sql-helper", "scale": 0.8}; '
+        f"got a value of type {type(choice).__name__}"
+    )
+
+
+def _read_object(fields: Mapping[object, object]) -> Selection:
+    for key in fields:
+        if key in _PATH_KEYS:
+            raise InvalidArgumentError(
+                f"{key!r} is refused: a request names an adapter, never its files; "
+                "register the adapter, then ask for it by 'name'"
+            )
+        if key not in _NAME_KEYS and key not in _SCALE_KEYS:
+            raise InvalidArgumentError(
+                f"{quoted(str(key))} is not a key of an adapter request; "
+                "give the ref as 'name' and the strength as 'scale'"
+            )
+    name = _only_value(fields, _NAME_KEYS)
+    if not isinstance(name, str):
+        raise InvalidArgumentError(
+            "an adapter request needs a 'name' that is a string; "
+            "for the base model, send no adapter request"
+        )
+    return Selection(name, _read_strength(_only_value(fields, _SCALE_KEYS)))
+
+
+def _only_value(fields: Mapping[object, object], spellings: Sequence[str]) -> object:
+    given = [key for key in spellings if fields.get(key) is not None]
+    if len(given) > 1:
+        raise InvalidArgumentError(
+            f"{given[0]!r} and {given[1]!r} mean the same; give only one of them"
+        )
+    return fields[given[0]] if given else None
+
+
+def _read_strength(scale: object) -> float | None:
+    if scale is None:
+        return None
+    if isinstance(scale, str) and _NUMBER.fullmatch(scale):
+        return float(scale)
+    if isinstance(scale, Real) and not isinstance(scale, bool):
+        try:
+            return float(scale)
+        except OverflowError:
+            raise StrengthError("a scale is a number such as 0.8; got one far too large") from None
+    raise StrengthError(f"a scale is a number such as 0.8; got {scale!r:.40}")
