@@ -1,1 +1,1 @@
-"""Reading adapter files."""
+"""Decides what an adapter's bytes mean, without I/O and without torch."""

@@ -1,0 +1,71 @@
+"""Hands a file to the dialect that its keys belong to."""
+
+from typing import Any
+
+from lorafleet.errors import UnusableFileError
+from lorafleet.formats import comfyui, diffusers, features, kohya, lora_config, mlx, peft
+from lorafleet.formats.config import is_mlx
+from lorafleet.formats.header import Header
+from lorafleet.formats.reading import Reading
+from lorafleet.manifest import CONFIG_FILE
+
+_SHARDED_SAVE = (
+    "DeepSpeed ZeRO-3 and FSDP leave such a file when parameters are not gathered before saving; "
+    "gather them (for ZeRO-3, stage3_gather_16bit_weights_on_model_save) and save again"
+)
+
+
+def takes_config(header: Header) -> bool:
+    """Whether a config file beside these weights is part of the adapter."""
+    return diffusers.METADATA_KEY not in header.metadata and not _self_contained(header)
+
+
+def read_adapter(header: Header, config: dict[str, Any] | None, alpha: float | None) -> Reading:
+    """Account for every tensor and option, or raise `UnusableFileError`.
+
+    `config` is None where there is none, and where `takes_config` is false.
+    """
+    _check_is_adapter(header, config)
+    keys = header.tensors
+    in_mlx_spelling = any(key.endswith(tuple(mlx.SPELLING)) for key in keys)
+    if config is not None and is_mlx(config) != in_mlx_spelling:
+        writers = ("PEFT", "MLX-LM") if in_mlx_spelling else ("MLX-LM", "another tool")
+        raise UnusableFileError(
+            f"{CONFIG_FILE} was written by {writers[0]} and the weights by {writers[1]}; "
+            "use the config that was saved with these weights"
+        )
+    if in_mlx_spelling:
+        return mlx.read(header, config, alpha)
+    if diffusers.METADATA_KEY in header.metadata:
+        return diffusers.read(header, None, alpha)
+    if any(map(kohya.PREFIX.match, keys)):
+        return kohya.read(header)
+    if any(map(comfyui.PREFIX.match, keys)):
+        return comfyui.read(header, alpha)
+    if any(key.startswith(peft.PREFIX) for key in keys):
+        return peft.read(header, config, alpha)
+    if config is not None and not any(map(diffusers.COMPONENT.match, keys)):
+        return peft.read(header, config, alpha)
+    return diffusers.read(header, config, alpha)
+
+
+def _self_contained(header: Header) -> bool:
+    return any(kohya.PREFIX.match(key) or comfyui.PREFIX.match(key) for key in header.tensors)
+
+
+def _check_is_adapter(header: Header, config: dict[str, Any] | None) -> None:
+    keys = header.tensors
+    if not keys:
+        raise UnusableFileError(f"the weights file holds no tensors. {_SHARDED_SAVE}")
+    if empty := [key for key, tensor in keys.items() if not tensor.size_bytes]:
+        raise UnusableFileError(f"some tensors are empty ({features.some(empty)}). {_SHARDED_SAVE}")
+    if any("lora" in key.lower() for key in keys):
+        return
+    if config is not None and not is_mlx(config):
+        lora_config.check_options(config, keys)
+    if any(method.keys_in(keys) for method in features.METHODS_WITHOUT_LORA):
+        raise features.refuse_keys(keys)
+    raise UnusableFileError(
+        f"the file holds no LoRA matrices, only tensors such as {features.some(keys)}, so it looks "
+        "like a full model or a part of one; give the adapter as it was saved before merging"
+    )

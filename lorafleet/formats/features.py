@@ -1,0 +1,125 @@
+"""The features that a LoRA side branch cannot apply exactly, each with its way out."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from lorafleet.errors import UnusableFileError
+from lorafleet.refs import quoted
+
+_MERGE = "merge it into the base model and serve that, or train a plain LoRA"
+
+
+@dataclass(frozen=True, slots=True)
+class Feature:
+    name: str
+    why: str
+    way_out: str = _MERGE
+    #: A regular expression for the keys of its tensors, if it has any.
+    keys: str | None = None
+
+    def keys_in(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if self.keys and re.search(self.keys, key)]
+
+    def refusal(self, keys: Collection[str] = (), option: str = "") -> UnusableFileError:
+        """The error for an adapter that shows this feature in a config option, in keys or both."""
+        evidence = "; ".join(filter(None, [option, f"tensors {some(keys)}" if keys else ""]))
+        return UnusableFileError(
+            f"the adapter uses {self.name} ({evidence}), which {self.why}; {self.way_out}"
+        )
+
+
+DORA = Feature(
+    "DoRA",
+    "rescales the base weights, so that no strength gives the base model back",
+    keys=r"lora_magnitude_vector|\.(dora_scale|m|magnitude)$",
+)
+LOHA = Feature("LyCORIS LoHa", "is not a product of two matrices", keys=r"\.hada_[wt]")
+LOKR = Feature("LyCORIS LoKr", "is not a product of two matrices", keys=r"\.lokr_[wt]")
+ADALORA = Feature("AdaLoRA", "has a third factor and its own scale", keys=r"\.lora_E(\.|$)")
+TUCKER = Feature("LoCon's Tucker decomposition", "has a third factor", keys=r"\.lora_mid\.")
+KASA = Feature("KaSA", "truncates the base weights", keys=r"\.lora_diag")
+OTHER_METHOD = Feature(
+    "a method other than LoRA",
+    "is not a product of two matrices",
+    keys=r"\.(ia3_l|vera_|b?oft_)|prompt_embeddings",
+)
+LORA_BIAS = Feature(
+    "a bias on B",
+    "adds a term beside B @ A",
+    "train with lora_bias=False, or merge it into the base model",
+    keys=r"\.lora[._](B|up)(\.\w+)?\.bias$",
+)
+TRAINED_TOKENS = Feature(
+    "trainable tokens", "replace rows of the base embedding", keys=r"trainable_tokens_"
+)
+DENSE_PATCHES = Feature(
+    "dense patches",
+    "change whole parameters of the base model",
+    "extract the adapter again without them, or merge it into the base model",
+    keys=r"\.(diff|diff_b|w_norm|b_norm|set_weight)$",
+)
+FUSED_EXPERTS = Feature(
+    "LoRA on parameters, such as fused MoE experts",
+    "has no module to branch from",
+    "train with target_modules alone, or merge it into the base model",
+    keys=r"\.(experts|base_layer)\.lora_[AB]|\.switch_mlp\.",
+)
+SAVED_MODULES = Feature(
+    "saved modules, such as a head or a resized embedding",
+    "replace base weights, so that strength has no meaning",
+    "train without modules_to_save, added tokens or a task head, or merge it into the base model",
+    keys=r"^(?!.*lora).*\.weight$",
+)
+TRAINED_BIASES = Feature(
+    "trained biases",
+    "replace those of the base model",
+    "train with bias='none', or merge it into the base model",
+    keys=r"\.bias$",
+)
+CHANGED_BASE = Feature(
+    "a PiSSA-like initialisation (PiSSA, OLoRA, CorDA, Astra, LoRA-GA)",
+    "makes it relative to changed base weights",
+    "convert it to a plain LoRA with PEFT's "
+    "save_pretrained(..., path_initial_model_for_weight_conversion=...)",
+)
+LOFTQ = Feature("LoftQ", "makes it relative to base weights that were quantised for it")
+MERGED_LINEAR = Feature("early PEFT's MergedLinear", "packs several adapters into one fused layer")
+BLOCK_DIAGONAL = Feature("block-diagonal LoRA (BD-LoRA)", "stores its matrices as packed blocks")
+ACTIVATED = Feature(
+    "activated LoRA (aLoRA)", "applies only after its invocation tokens", "train a plain LoRA"
+)
+QALORA = Feature("QA-LoRA", "pools the inputs of a quantised base")
+REPLICATED_LAYERS = Feature("layer replication", "adds layers to the base model")
+ROUTING = Feature("Arrow routing", "mixes adapters for each token", "register each one by itself")
+UNKNOWN_OPTION = Feature(
+    "an option that lorafleet does not know",
+    "may change what the weights mean",
+    "if it only matters in training, remove it from the config",
+)
+UNKNOWN_TENSORS = Feature(
+    "tensors that are not LoRA matrices in a known spelling",
+    "cannot be left out without changing the result",
+    "save it as a plain LoRA with PEFT, diffusers or kohya's scripts",
+)
+
+METHODS_WITHOUT_LORA = (LOHA, LOKR, OTHER_METHOD, TRAINED_TOKENS, DENSE_PATCHES)
+# The most specific comes first.
+_SEEN_IN_KEYS = (
+    DORA, LOHA, LOKR, ADALORA, TUCKER, KASA, OTHER_METHOD, LORA_BIAS, TRAINED_TOKENS,
+    DENSE_PATCHES, FUSED_EXPERTS, SAVED_MODULES, TRAINED_BIASES,
+)  # fmt: skip
+
+
+def refuse_keys(keys: Collection[str]) -> UnusableFileError:
+    """The error for tensors that no dialect accounts for."""
+    for feature in _SEEN_IN_KEYS:
+        if found := feature.keys_in(keys):
+            return feature.refusal(found)
+    return UNKNOWN_TENSORS.refusal(keys)
+
+
+def some(keys: Collection[str]) -> str:
+    """The first few keys, for a message."""
+    shown = ", ".join(quoted(key) for key in sorted(keys)[:3])
+    return shown if len(keys) <= 3 else f"{shown} and {len(keys) - 3:,} more"

@@ -1,0 +1,16 @@
+"""The dialect of kohya's scripts: `lora_unet_M.lora_down.weight`, with an alpha per module."""
+
+import re
+
+from lorafleet.formats.header import Header
+from lorafleet.formats.pairs import DOWN_UP, LORA_A_B, SCALARS, pair_up
+from lorafleet.formats.reading import Reading
+
+DIALECT = "kohya"
+PREFIX = re.compile(r"(lora|lycoris)_[^.]+\.")
+
+
+def read(header: Header) -> Reading:
+    """Names keep their underscores: only a model can tell which of them were dots."""
+    pairs = pair_up(header.tensors.values(), {**DOWN_UP, **LORA_A_B, **SCALARS})
+    return Reading(DIALECT, header, pairs)

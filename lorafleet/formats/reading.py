@@ -1,0 +1,99 @@
+"""Turns what a dialect found in a header into a layout with one scale for each module."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorafleet.errors import UnusableFileError
+from lorafleet.formats.features import some
+from lorafleet.formats.header import Header
+from lorafleet.formats.pairs import Pair
+from lorafleet.manifest import Layout, ModuleSpec
+from lorafleet.refs import quoted
+
+_MAX_SCALE = 3e38  # Scales are applied in fp32.
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    """A module's scale as a config states it. An alpha override replaces the numerator."""
+
+    alpha: float
+    divisor: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """All that can be known about an adapter before its tensors' values are read."""
+
+    dialect: str
+    header: Header
+    pairs: Sequence[Pair]
+    #: By module name, for the modules that a config or the header's metadata speaks of.
+    scales: Mapping[str, Scale] = field(default_factory=dict)
+    #: The keys of saved copies of base weights.
+    base_copies: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def scalar_keys(self) -> set[str]:
+        """The tensors whose values `layout` needs."""
+        return {key for pair in self.pairs for key in (pair.alpha_key, pair.rank_key) if key}
+
+    def layout(self, scalars: Mapping[str, float], alpha: float | None) -> Layout:
+        tensors = self.header.tensors.values()
+        return Layout(
+            self.dialect,
+            tuple(tensor for tensor in tensors if tensor.key not in self.base_copies),
+            tuple(self._module(pair, scalars, alpha) for pair in self.pairs),
+        )
+
+    def warnings(self, alpha: float | None) -> list[str]:
+        warnings = list(self.notes)
+        silent = [p.name for p in self.pairs if p.name not in self.scales and not p.alpha_key]
+        if alpha is None and silent:
+            which = "" if len(silent) == len(self.pairs) else f" for {some(silent)}"
+            warnings.append(
+                f"the file carries no alpha{which}, so scale 1 is assumed; "
+                "if training used an alpha other than the rank, give it as `alpha`"
+            )
+        if alpha is not None and len(silent) < len(self.pairs):
+            warnings.append(f"alpha {alpha:g} replaces the adapter's own, in every module")
+        if self.base_copies:
+            warnings.append(
+                f"the file holds saved copies of base weights ({some(self.base_copies)}), which "
+                "are not applied; if training changed or resized them, serve it on that base"
+            )
+        return warnings
+
+    def _module(self, pair: Pair, scalars: Mapping[str, float], alpha: float | None) -> ModuleSpec:
+        if pair.rank_key and scalars[pair.rank_key] != pair.rank:
+            raise UnusableFileError(
+                f"{quoted(pair.rank_key)} says {scalars[pair.rank_key]:g}, but the matrices have "
+                f"rank {pair.rank}; save the adapter again"
+            )
+        stated = self.scales.get(pair.name, Scale(pair.rank, pair.rank))
+        if alpha is None:
+            alpha = self._own_alpha(pair, scalars) if pair.alpha_key else stated.alpha
+        scale = alpha / stated.divisor
+        if not abs(scale) < _MAX_SCALE:
+            raise UnusableFileError(f"the scale of {quoted(pair.name)}, {scale:g}, is too large")
+        return ModuleSpec(
+            pair.name, pair.kind, pair.a.key, pair.b.key, pair.rank, scale, pair.transposed
+        )
+
+    def _own_alpha(self, pair: Pair, scalars: Mapping[str, float]) -> float:
+        key = pair.alpha_key or ""
+        alpha = scalars[key]
+        if alpha == 0:
+            raise UnusableFileError(
+                f"{quoted(key)} is 0, which kohya's scripts read as scale 1 and ComfyUI as "
+                "scale 0; give the intended value as `alpha`"
+            )
+        stated = self.scales.get(pair.name)
+        if stated and not math.isclose(stated.alpha / stated.divisor, alpha / pair.rank):
+            raise UnusableFileError(
+                f"{quoted(key)} and the adapter's config give different scales; "
+                "give the intended value as `alpha`"
+            )
+        return stated.alpha if stated else alpha

@@ -1,0 +1,78 @@
+"""Files on this machine's disks."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lorafleet.errors import (
+    AccessDeniedError,
+    ConflictError,
+    SourceNotFoundError,
+    UnavailableError,
+)
+from lorafleet.storage.backend import Listing, Reader
+from lorafleet.storage.location import Location
+
+_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
+
+
+class LocalBackend:
+    def pin(self, location: Location) -> Location:
+        return location
+
+    def size(self, location: Location) -> int:
+        with _translated(location):
+            status = os.stat(str(location))
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceNotFoundError(f"{location} is not a regular file")
+        return status.st_size
+
+    def list(self, folder: Location) -> Listing:
+        try:
+            with _translated(folder), os.scandir(str(folder)) as entries:
+                names = (entry.name + "/" * os.path.isdir(entry) for entry in entries)
+                return Listing.of(folder, names)
+        except SourceNotFoundError:
+            return Listing()
+
+    @contextmanager
+    def open(self, location: Location, span: range | None) -> Iterator[Reader]:
+        self.size(location)  # Opening a pipe or a device could block for ever.
+        with _translated(location):
+            descriptor = os.open(str(location), os.O_RDONLY | os.O_NONBLOCK)
+
+        def receive(count: int) -> bytes:
+            with _translated(location):
+                data = os.read(descriptor, count)
+                now = os.fstat(descriptor)
+            if (now.st_size, now.st_mtime_ns) != (opened.st_size, opened.st_mtime_ns):
+                raise ConflictError(
+                    f"{location} changed while it was read; try again once it has been written"
+                )
+            return data
+
+        try:
+            with _translated(location):
+                opened = os.fstat(descriptor)
+                whole = range(opened.st_size)
+                part = whole if span is None else whole[span.start : span.stop]
+                os.lseek(descriptor, part.start, os.SEEK_SET)
+            yield Reader(location, len(part), receive)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _translated(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise AccessDeniedError(
+            f"no permission to read {location}; let the user that runs lorafleet read it"
+        ) from error
+    except OSError as error:
+        if error.errno in _ABSENT:
+            raise SourceNotFoundError(f"there is nothing at {location}") from error
+        raise UnavailableError(f"cannot read {location}: {error.strerror}") from error

@@ -1,0 +1,65 @@
+"""Sends each operation to the backend for its location."""
+
+import threading
+from contextlib import AbstractContextManager
+
+from lorafleet.errors import PreconditionError
+from lorafleet.storage.backend import Backend, Listing, Reader
+from lorafleet.storage.hub import HubBackend
+from lorafleet.storage.local import LocalBackend
+from lorafleet.storage.location import Location, Scheme
+
+
+class Storage:
+    """Every kind of storage behind one object, which threads can share.
+
+    A backend reads its settings from the environment when it is first used. Methods raise
+    `SourceNotFoundError`, `AccessDeniedError` or `UnavailableError`.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._backends: dict[Scheme, Backend] = {}
+
+    def pin(self, location: Location) -> Location:
+        """Replace a Hub branch or tag by its present commit. Other locations stay as they are."""
+        return self._backend(location).pin(location)
+
+    def size(self, location: Location) -> int:
+        """A file's size in bytes. A folder is not found."""
+        return self._backend(location).size(location)
+
+    def list(self, folder: Location) -> Listing:
+        """One level of a folder. It is empty for a file, and where there is nothing."""
+        return self._backend(folder).list(folder)
+
+    def open(self, location: Location) -> AbstractContextManager[Reader]:
+        """Stream a file: `with storage.open(location) as reader: for block in reader: …`."""
+        return self._backend(location).open(location, None)
+
+    def read(self, location: Location, start: int, size: int) -> bytes:
+        """`size` bytes from `start`, which lies inside the file; fewer if the file ends first."""
+        if size == 0:
+            return b""
+        with self._backend(location).open(location, range(start, start + size)) as reader:
+            return reader.read(size)
+
+    def _backend(self, location: Location) -> Backend:
+        with self._lock:
+            if location.scheme not in self._backends:
+                self._backends[location.scheme] = _make_backend(location.scheme)
+            return self._backends[location.scheme]
+
+
+def _make_backend(scheme: Scheme) -> Backend:
+    if scheme is Scheme.LOCAL:
+        return LocalBackend()
+    if scheme is Scheme.HF:
+        return HubBackend()
+    try:
+        from lorafleet.storage.s3 import S3Backend
+    except ModuleNotFoundError as error:
+        raise PreconditionError(
+            "reading from S3 needs boto3; install 'lorafleet[files]'"
+        ) from error
+    return S3Backend()

@@ -1,0 +1,159 @@
+"""Objects in S3, or in a server that speaks its protocol."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from urllib3.exceptions import HTTPError
+
+from lorafleet.errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    LorafleetError,
+    SourceNotFoundError,
+    UnavailableError,
+)
+from lorafleet.storage.backend import Listing, Reader, range_header
+from lorafleet.storage.location import Location
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+# Someone is waiting for the answer, so a dead endpoint has to be reported in seconds.
+_CONFIG = Config(
+    connect_timeout=3,
+    read_timeout=15,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    max_pool_connections=32,
+)
+# Some servers refuse to look up a key that they could never hold, such as one with '//'.
+_IMPOSSIBLE_KEY = {"XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError"}
+_BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+_NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.ProfileNotFound,
+    exceptions.SSOError,
+    exceptions.TokenRetrievalError,
+)
+
+
+class S3Backend:
+    def __init__(self) -> None:
+        try:
+            # boto3's default session is not thread-safe; a client is.
+            self.client: S3Client = boto3.Session().client("s3", config=_CONFIG)
+        except _NO_CREDENTIALS as error:
+            raise _no_credentials(error) from error
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise UnavailableError(
+                f"cannot set up S3: {error}; check the AWS_* settings"
+            ) from error
+
+    def pin(self, location: Location) -> Location:
+        return location
+
+    def size(self, location: Location) -> int:
+        key = _object_key(location)
+        with translated(location):
+            try:
+                return self.client.head_object(Bucket=location.root, Key=key)["ContentLength"]
+            except exceptions.ClientError:
+                # The answer to a HEAD has no body to say why it failed; a GET's has.
+                reply = self.client.get_object(Bucket=location.root, Key=key)
+                reply["Body"].close()
+                return reply["ContentLength"]
+
+    def list(self, folder: Location) -> Listing:
+        with translated(folder):
+            try:
+                return Listing.of(folder, self._entries(folder))
+            except exceptions.ClientError as error:
+                if _code(error) in _IMPOSSIBLE_KEY | {"NoSuchKey"}:
+                    return Listing()
+                raise
+
+    @contextmanager
+    def open(self, location: Location, span: range | None) -> Iterator[Reader]:
+        bucket, key = location.root, _object_key(location)
+        with translated(location):
+            if span is None:
+                reply = self.client.get_object(Bucket=bucket, Key=key)
+            else:
+                reply = self.client.get_object(Bucket=bucket, Key=key, Range=range_header(span))
+
+        def receive(count: int) -> bytes:
+            with translated(location):
+                return reply["Body"].read(count)
+
+        with closing(reply["Body"]):
+            yield Reader(location, reply["ContentLength"], receive)
+
+    def _entries(self, folder: Location) -> Iterator[str]:
+        paginator = self.client.get_paginator("list_objects_v2")
+        for page in paginator.paginate(Bucket=folder.root, Prefix=folder.prefix, Delimiter="/"):
+            keys = [entry["Key"] for entry in page.get("Contents", [])]
+            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", [])]
+            yield from (key[len(folder.prefix) :] for key in keys if key.startswith(folder.prefix))
+
+
+@contextmanager
+def translated(location: Location) -> Iterator[None]:
+    """Turn boto3's errors about `location` into lorafleet's."""
+    try:
+        yield
+    except exceptions.ClientError as error:
+        raise _from_reply(location, error) from error
+    except _NO_CREDENTIALS as error:
+        raise _no_credentials(error) from error
+    except exceptions.ParamValidationError as error:
+        raise InvalidArgumentError(f"{location} is not a valid S3 location") from error
+    except (exceptions.BotoCoreError, HTTPError) as error:
+        # The error's own text quotes the endpoint's URL, which can hold a password.
+        raise UnavailableError(
+            f"cannot reach the storage behind {location} ({type(error).__name__}); "
+            "check AWS_ENDPOINT_URL and the network, then try again"
+        ) from error
+
+
+def _from_reply(location: Location, error: exceptions.ClientError) -> LorafleetError:
+    code = _code(error)
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if code in ("NoSuchBucket", "InvalidBucketName"):
+        return SourceNotFoundError(
+            f"there is nothing at {location}: the bucket {location.root} does not exist; "
+            "check its name and AWS_ENDPOINT_URL"
+        )
+    if status == 404 or code in _IMPOSSIBLE_KEY:
+        return SourceNotFoundError(f"there is nothing at {location}")
+    if code == "InvalidObjectState":
+        return AccessDeniedError(f"{location} is archived; restore it first")
+    if status in (401, 403) or code in _BAD_CREDENTIALS:
+        return AccessDeniedError(
+            f"storage denied access to {location} ({code}); check the AWS credentials, "
+            "and that they allow s3:GetObject and s3:ListBucket there"
+        )
+    if status == 416:
+        return InvalidArgumentError(f"{location} ends before the bytes that were asked for")
+    return UnavailableError(f"storage answered {code} for {location}; try again")
+
+
+def _no_credentials(error: Exception) -> AccessDeniedError:
+    return AccessDeniedError(
+        f"there are no usable AWS credentials ({type(error).__name__}); "
+        "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+    )
+
+
+def _code(error: exceptions.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "an error")
+
+
+def _object_key(location: Location) -> str:
+    if not location.key:
+        raise SourceNotFoundError(f"{location} is a bucket, not a file")
+    return location.key

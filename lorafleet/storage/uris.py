@@ -1,0 +1,194 @@
+"""Reads a source as people type or paste it."""
+
+import posixpath
+import re
+from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.refs import quoted
+from lorafleet.storage.location import Location, Scheme
+
+MAX_URI_LENGTH = 4096
+
+_FORMS = "s3://bucket/prefix, hf://owner/repo[@revision][/file] or an absolute local path"
+_QUOTES = {"''", '""', "``", "<>", "\u2018\u2019", "\u201c\u201d"}
+_OTHER_CLOUDS = {
+    "Google Cloud Storage": re.compile(
+        r"gc?s://|https?://storage\.(googleapis|cloud\.google)\.com/"
+    ),
+    "Azure Blob Storage": re.compile(r"(az|azure|abfss?|wasbs?)://|https?://\w+\.blob\.core\."),
+}
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)")
+_BROKEN_SCHEME = re.compile(r"(s3[an]?|hf)(?::/*|;?//|:\\+)(.+)", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"^(\w+:?/+)?[^/@]*:(?!/)[^@]*@|(?<=://)[^/@]*@")
+_S3_ARN = re.compile(r"arn:aws[a-z-]*:s3:::(.+)")
+_S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-](?:dualstack\.)?[a-z0-9-]+)?\.amazonaws\.com(?:\.cn)?")
+_CONSOLE_PATH = re.compile(r"/s3/(?:buckets|object)/([^/]+)/?")
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]{0,254}")
+_HUB_PART = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,95}"
+_HUB_REVISION = r"refs/(?:pr|convert)/[\w.-]+|[^/]+"
+_HUB_URI = re.compile(rf"({_HUB_PART}/{_HUB_PART})(?:@({_HUB_REVISION}))?(?:/(.*))?")
+_HUB_PAGE = re.compile(rf"/([^/]+/[^/]+)/(?:tree|blob|resolve)/({_HUB_REVISION})(.*)")
+_VARIABLE = re.compile(r"\$[{(]|\$[A-Z_]{2}|\{\{")
+
+
+def parse_location(uri: str) -> Location:
+    """Normalise a URI or an absolute path, or say what to type instead. Touches no storage."""
+    text = uri.strip()
+    if len(text) > 1 and text[0] + text[-1] in _QUOTES:
+        text = text[1:-1].strip()
+    if not text:
+        raise InvalidArgumentError(f"the source is empty; give {_FORMS}")
+    location = _parse(_checked(text))
+    _checked(str(location))  # Percent-decoding can bring in what the text did not show.
+    return location
+
+
+def unexpanded(key: str) -> str | None:
+    """An explanation, if `key` holds something that a shell or a template should have replaced."""
+    if _VARIABLE.search(key):
+        return "it holds a variable that was not expanded; check the quoting"
+    if "*" in key:
+        return "wildcards are not expanded; name one folder or file"
+    return None
+
+
+def _checked(text: str) -> str:
+    if len(text) > MAX_URI_LENGTH:
+        raise InvalidArgumentError(f"the source is longer than {MAX_URI_LENGTH} characters")
+    if not text.isprintable():
+        raise _refusal(text, "it holds a control or invisible character; type it again")
+    return text
+
+
+def _parse(text: str) -> Location:
+    if text.startswith("/"):
+        return _local(text)
+    for cloud, pattern in _OTHER_CLOUDS.items():
+        if pattern.match(text.lower()):
+            raise _refusal(text, f"{cloud} is not supported yet; copy the files to S3 or a disk")
+    if arn := _S3_ARN.fullmatch(text):
+        return _s3(text, arn[1])
+    if _CREDENTIALS.search(text):
+        raise _refusal(text, "credentials do not belong in it; set AWS_* variables or HF_TOKEN")
+    if text.lower().startswith("file:/"):
+        return _file(text)
+    if not (match := _SCHEME.fullmatch(text)):
+        raise _refusal(text, _advice_without_scheme(text))
+    scheme, rest = match[1].lower(), match[2]
+    if _SCHEME.match(rest):
+        raise _refusal(text, f"it has two schemes; did you mean {_shown(rest)}?")
+    if scheme in ("s3", "s3a", "s3n"):
+        return _s3(text, rest)
+    if scheme == "hf":
+        return _hub(text, rest)
+    if scheme in ("http", "https"):
+        return _web(text)
+    raise _refusal(text, f"its scheme is not supported; give {_FORMS}")
+
+
+def _advice_without_scheme(text: str) -> str:
+    if broken := _BROKEN_SCHEME.fullmatch(text):
+        meant = f"{broken[1].lower()}://" + broken[2].replace("\\", "/").lstrip("/")
+        return f"'://' follows the scheme; did you mean {_shown(meant)}?"
+    if text.startswith((".", "~")) or ":" in text:
+        return f"it is not an absolute path or a URI; give {_FORMS}"
+    return (
+        f"it has no scheme; write {_shown('s3://' + text)} for a bucket, "
+        f"{_shown('hf://' + text)} for a Hub repository, or an absolute path for a local folder"
+    )
+
+
+def _local(path: str) -> Location:
+    return Location(Scheme.LOCAL, "", posixpath.normpath(path).lstrip("/"))
+
+
+def _file(text: str) -> Location:
+    path = re.sub(r"^file:(//(localhost)?(?=/))?", "", text, flags=re.IGNORECASE)
+    if path.startswith("//"):
+        raise _refusal(text, f"three slashes follow 'file:'; write {_shown('file:/' + path)}")
+    return _local(unquote(path))
+
+
+def _s3(text: str, path: str) -> Location:
+    bucket, _, key = path.partition("/")
+    key = _remote_key(text, path, key)
+    if not bucket:
+        meant = f"; did you mean {_shown('s3://' + path.lstrip('/'))}?" if key else ""
+        raise _refusal(text, f"it names no bucket{meant}")
+    if ":" in bucket:
+        raise _refusal(text, "a bucket's name comes first; an endpoint goes in AWS_ENDPOINT_URL")
+    if not _BUCKET.fullmatch(bucket):
+        meant = f"{bucket.lower()}/{key}".replace("\\", "/")
+        valid = _BUCKET.fullmatch(meant.partition("/")[0])
+        raise _refusal(
+            text,
+            "a bucket's name has lowercase letters, digits, '.' and '-'"
+            + (f"; did you mean {_shown('s3://' + meant)}?" if valid else ""),
+        )
+    return Location(Scheme.S3, bucket, key)
+
+
+def _hub(text: str, path: str) -> Location:
+    if path.startswith(("datasets/", "spaces/")):
+        raise _refusal(text, "only model repositories are read from the Hub")
+    match = _HUB_URI.fullmatch(path)
+    key = _remote_key(text, path, (match and match[3]) or "")
+    revision = unquote((match and match[2]) or "")
+    if not match or ".." in revision or revision == ".":
+        raise _refusal(text, "write hf://owner/repo[@revision][/file]")
+    return Location(Scheme.HF, match[1], key, revision)
+
+
+def _remote_key(text: str, path: str, key: str) -> str:
+    if "versionid=" in path.lower():
+        raise _refusal(text, "object versions are not read; copy that version to a key of its own")
+    if "?" in path or "#" in path:
+        raise _refusal(
+            text, "URL parsers cut it at '?' or '#'; drop that part or rename the object"
+        )
+    if reason := unexpanded(path):
+        raise _refusal(text, reason)
+    # `runs/$RUN/` with an empty variable must not turn into `runs`.
+    if path.endswith("//"):
+        raise _refusal(text, "it ends in an empty segment; is a variable unset?")
+    if {".", ".."} & set(re.split(r"[/\\]", key)):
+        raise _refusal(text, "'.' and '..' mean nothing in remote storage; spell the path out")
+    return key.removesuffix("/")
+
+
+def _web(text: str) -> Location:
+    try:
+        url = urlsplit(text)
+    except ValueError:
+        raise _refusal(text, f"it is not a well-formed URL; give {_FORMS}") from None
+    host = url.hostname or ""
+    if host in ("huggingface.co", "www.huggingface.co", "hf.co"):
+        page = _HUB_PAGE.fullmatch(url.path)
+        return _hub(text, f"{page[1]}@{page[2]}{unquote(page[3])}" if page else url.path[1:])
+    if path := _aws_path(host, url):
+        version = "?versionId=" if "versionId" in parse_qs(url.query) else ""
+        return _s3(text, path + version)
+    raise _refusal(
+        text,
+        f"web URLs are not fetched; give {_FORMS}. If this is an S3 server, set AWS_ENDPOINT_URL "
+        f"to it and write {_shown('s3:/' + (unquote(url.path) or '/bucket/prefix'))}",
+    )
+
+
+def _aws_path(host: str, url: SplitResult) -> str | None:
+    """`bucket/key`, if the URL is an AWS console page or an object's own URL."""
+    if host.endswith("console.aws.amazon.com") and (page := _CONSOLE_PATH.fullmatch(url.path)):
+        return f"{page[1]}/{parse_qs(url.query).get('prefix', [''])[0]}"
+    if server := _S3_HOST.fullmatch(host):
+        path = unquote(url.path.replace("+", " "))  # S3 reads a '+' in a URL's path as a space.
+        return server[1] + path if server[1] else path[1:]
+    return None
+
+
+def _shown(text: str) -> str:
+    return quoted(_CREDENTIALS.sub(r"\1…@", text))
+
+
+def _refusal(text: str, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"cannot use {_shown(text)} as a source: {reason}")
