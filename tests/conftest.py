@@ -40,7 +40,7 @@ def pytest_terminal_summary(terminalreporter, config):
     if left_out or used_moto:
         terminalreporter.section("left out on this machine")
     if used_moto:
-        terminalreporter.line("S3 tests ran on moto; for MinIO, start Docker or put minio on PATH")
+        terminalreporter.line("S3 was moto; for a real server, start Docker or put minio on PATH")
     for reason, files in left_out.items():
         terminalreporter.line(reason)
         for file, count in files.items():
@@ -79,8 +79,8 @@ def s3(s3_server, monkeypatch):
 @pytest.fixture
 def minio(s3_server, s3):
     """`s3`, for a test that needs a server which checks credentials."""
-    if s3_server.kind != "minio":
-        missing("needs MinIO: start a Docker engine, or put minio on PATH")
+    if s3_server.kind == "moto":
+        missing(services.NEEDS_REAL_S3)
     return s3
 
 

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 POSTGRES_IMAGE = "postgres:17"
-MINIO_IMAGE = "minio/minio:RELEASE.2025-01-20T14-49-07Z"
+# MinIO no longer publishes images.
+S3_IMAGE = "chrislusf/seaweedfs:4.46"
+
+NEEDS_REAL_S3 = "needs a real S3 server: start a Docker engine, or put minio on PATH"
 
 _MINIO_SETTINGS = {
     "MINIO_ROOT_USER": ACCESS_KEY,
@@ -90,7 +93,7 @@ class S3Server:
     def __init__(self, kind: str, port: int) -> None:
         import boto3
 
-        #: `minio`, or `moto`, which checks no credentials.
+        #: `seaweedfs`, `minio`, or `moto`, which checks no credentials.
         self.kind = kind
         self.port = port
         self.endpoint = f"http://127.0.0.1:{port}"
@@ -111,7 +114,7 @@ class S3Server:
         return Bucket(self.client, name, self.endpoint)
 
     def is_ready(self) -> bool:
-        path = "/minio/health/cluster" if self.kind == "minio" else "/"
+        path = {"seaweedfs": "/healthz", "minio": "/minio/health/cluster", "moto": "/"}[self.kind]
         try:
             with closing(HTTPConnection("127.0.0.1", self.port, timeout=5)) as connection:
                 connection.request("GET", path)
@@ -130,12 +133,12 @@ def postgres_server() -> AbstractContextManager[PostgresServer]:
 
 def s3_server(*, allow_moto: bool = True) -> AbstractContextManager[S3Server]:
     if _docker_runs():
-        return _minio_container()
+        return _s3_container()
     if minio := shutil.which("minio"):
         return _local_minio(minio)
     if allow_moto:
         return _moto()
-    raise MissingServiceError("needs MinIO: start a Docker engine, or put minio on PATH")
+    raise MissingServiceError(NEEDS_REAL_S3)
 
 
 @cache
@@ -184,9 +187,14 @@ def _postgres_container() -> Iterator[PostgresServer]:
 
 
 @contextmanager
-def _minio_container() -> Iterator[S3Server]:
-    with _container(MINIO_IMAGE, 9000, _MINIO_SETTINGS, "server /data") as port:
-        server = S3Server("minio", port)
+def _s3_container() -> Iterator[S3Server]:
+    settings = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
+    command = "mini -dir=/data -admin.ui=false -webdav=false -master.telemetry=false"
+    # By default a bucket reserves up to 7 GiB of the disk, and each test makes a bucket.
+    settings["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"
+    command += " -master.volumeSizeLimitMB=8"
+    with _container(S3_IMAGE, 8333, settings, command) as port:
+        server = S3Server("seaweedfs", port)
         wait_until(server.is_ready, timeout=60)
         yield server
 
