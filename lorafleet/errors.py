@@ -61,6 +61,12 @@ class PreconditionError(LorafleetError):
     code = reason = "FAILED_PRECONDITION"
 
 
+class RevokedError(PreconditionError):
+    """The version was revoked, and is never served again."""
+
+    reason = "REVOKED"
+
+
 class IntegrityError(PreconditionError):
     """A version's object was overwritten or deleted after it was registered."""
 

@@ -1,0 +1,102 @@
+"""The values that describe adapters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from lorafleet.strength import StrengthRange
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """One set of weights. Its number, files and digest never change."""
+
+    name: str
+    number: int
+    digest: str
+    weights_sha256: str
+    size_bytes: int
+    device_bytes: int
+    rank: int
+    license: str
+    base_model: str
+    source_url: str
+    uri: str
+    alpha: float | None
+    revoked_reason: str | None
+    create_time: datetime
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}:{self.number}"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Pin:
+    """A lasting order to keep a ref on some workers' devices. An empty field matches any."""
+
+    ref: str
+    worker: str = ""
+    pool: str = ""
+
+    def applies_to(self, worker: str, pool: str) -> bool:
+        return self.worker in ("", worker) and self.pool in ("", pool)
+
+    def __str__(self) -> str:
+        workers = f"worker {self.worker}" if self.worker else "every worker"
+        return f"{self.ref} on {workers}" + (f" of pool {self.pool}" if self.pool else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A name with a strength range. Its versions hold the weights."""
+
+    name: str
+    description: str
+    labels: Mapping[str, str]
+    default_strength: float
+    min_strength: float
+    max_strength: float
+    aliases: Mapping[str, int]
+    latest: Version | None
+    pins: tuple[Pin, ...]
+    etag: str
+    create_time: datetime
+    update_time: datetime
+
+    @property
+    def strengths(self) -> StrengthRange:
+        return StrengthRange(self.min_strength, self.default_strength, self.max_strength)
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    """The outcome of registering files. `created` is False if the content was known."""
+
+    adapter: Adapter
+    version: Version
+    warnings: tuple[str, ...]
+    created: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Resolution:
+    """The version and strength that a request would get."""
+
+    name: str
+    version: int
+    digest: str
+    strength: float
+    license: str
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One write to the catalog."""
+
+    revision: int
+    kind: str
+    name: str
+    actor: str
+    details: Mapping[str, str]
+    create_time: datetime

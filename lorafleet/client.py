@@ -1,0 +1,228 @@
+"""The registry's Python client."""
+
+import getpass
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.field_mask_pb2 import FieldMask
+
+from lorafleet.catalog import Adapter, Event, Pin, Registration, Resolution, Version
+from lorafleet.fleet import InventoryEntry, Worker
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
+from lorafleet.wire.catalog import decode_adapter, decode_event, decode_pin, decode_version
+from lorafleet.wire.channels import USER_HEADER, open_channel, registry_address
+from lorafleet.wire.errors import decode_error
+from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
+
+Response = TypeVar("Response")
+
+# Registration reads the whole file, which may be gigabytes on a slow link.
+_REGISTRATION_TIMEOUT = 1800.0
+
+
+class Client:
+    """A connection to the registry. Thread-safe. Every refusal is a `LorafleetError`."""
+
+    def __init__(self, registry: str | None = None, *, timeout: float = 30.0) -> None:
+        """`registry` is HOST:PORT; by default `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051."""
+        address = registry_address(registry)
+        self._peer = f"the registry at {address}"
+        self._timeout = timeout
+        self._metadata = _user_metadata()
+        self._channel = open_channel(address)
+        self._stub = AdapterRegistryStub(self._channel)
+
+    def register(
+        self,
+        name: str,
+        uri: str | os.PathLike[str],
+        *,
+        base_model: str = "",
+        license: str = "",
+        source_url: str = "",
+        description: str = "",
+        labels: Mapping[str, str] | None = None,
+        default_strength: float | None = None,
+        min_strength: float | None = None,
+        max_strength: float | None = None,
+        alpha: float | None = None,
+        stage: bool = False,
+        validate_only: bool = False,
+        request_id: str = "",
+    ) -> Registration:
+        """Record the files at `uri` as the adapter's next version, unless it has them already."""
+        request = pb.RegisterAdapterRequest(
+            name=name,
+            uri=absolute_uri(uri),
+            base_model=base_model,
+            license=license,
+            source_url=source_url,
+            description=description,
+            labels=labels,
+            default_strength=default_strength,
+            min_strength=min_strength,
+            max_strength=max_strength,
+            alpha=alpha,
+            stage=stage,
+            validate_only=validate_only,
+            request_id=request_id,
+        )
+        timeout = max(self._timeout, _REGISTRATION_TIMEOUT)
+        reply = self._call(self._stub.RegisterAdapter, request, timeout)
+        adapter, version = decode_adapter(reply.adapter), decode_version(reply.version)
+        return Registration(adapter, version, tuple(reply.warnings), reply.created)
+
+    def get(self, name: str) -> Adapter:
+        reply = self._call(self._stub.GetAdapter, pb.GetAdapterRequest(name=name))
+        return decode_adapter(reply.adapter)
+
+    def adapters(self) -> list[Adapter]:
+        pages = self._pages(self._stub.ListAdapters, pb.ListAdaptersRequest())
+        return [decode_adapter(adapter) for page in pages for adapter in page.adapters]
+
+    def update(
+        self,
+        name: str,
+        *,
+        description: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        default_strength: float | None = None,
+        min_strength: float | None = None,
+        max_strength: float | None = None,
+        etag: str = "",
+    ) -> Adapter:
+        """Change the fields that are given. With an etag, only if nobody else has meanwhile."""
+        values: dict[str, Any] = {
+            "description": description,
+            "labels": labels,
+            "default_strength": default_strength,
+            "min_strength": min_strength,
+            "max_strength": max_strength,
+        }
+        mask = FieldMask(paths=[field for field, value in values.items() if value is not None])
+        request = pb.UpdateAdapterRequest(name=name, etag=etag, update_mask=mask, **values)
+        return decode_adapter(self._call(self._stub.UpdateAdapter, request).adapter)
+
+    def delete(self, name: str, *, force: bool = False, etag: str = "") -> None:
+        """Delete an adapter with all its versions. A pinned one needs `force`."""
+        request = pb.DeleteAdapterRequest(name=name, force=force, etag=etag)
+        self._call(self._stub.DeleteAdapter, request)
+
+    def versions(self, name: str) -> list[Version]:
+        """An adapter's versions, newest first."""
+        pages = self._pages(self._stub.ListVersions, pb.ListVersionsRequest(name=name))
+        return [decode_version(version) for page in pages for version in page.versions]
+
+    def set_alias(
+        self, name: str, alias: str, version: int, *, expected_version: int | None = None
+    ) -> Adapter:
+        """Point an alias at a version; with `expected_version`, only if it is there now."""
+        request = pb.SetAliasRequest(
+            name=name, alias=alias, version=version, expected_version=expected_version
+        )
+        return decode_adapter(self._call(self._stub.SetAlias, request).adapter)
+
+    def revoke(self, ref: str, reason: str = "") -> Version:
+        """Stop a version from being served, for good."""
+        request = pb.RevokeVersionRequest(ref=ref, reason=reason)
+        return decode_version(self._call(self._stub.RevokeVersion, request).version)
+
+    def resolve(self, ref: str, strength: float | None = None) -> Resolution:
+        """The version and strength that a request would get."""
+        request = pb.ResolveAdapterRequest(ref=ref, strength=strength)
+        reply = self._call(self._stub.ResolveAdapter, request)
+        return Resolution(reply.name, reply.version, reply.digest, reply.strength, reply.license)
+
+    def pin(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
+        """Keep a ref on the devices of a worker, a pool or every worker. Returns any warnings."""
+        request = pb.PinAdapterRequest(ref=ref, worker=worker, pool=pool)
+        return list(self._call(self._stub.PinAdapter, request).warnings)
+
+    def unpin(self, ref: str, *, worker: str = "", pool: str = "") -> list[Pin]:
+        """Lift the ref's pins, or only those that name a worker or pool. Returns them."""
+        request = pb.UnpinAdapterRequest(ref=ref, worker=worker, pool=pool)
+        return [decode_pin(pin) for pin in self._call(self._stub.UnpinAdapter, request).pins]
+
+    def prefetch(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
+        """Ask workers, once, to load a version. Returns the names of those that were asked."""
+        request = pb.PrefetchAdapterRequest(ref=ref, worker=worker, pool=pool)
+        return list(self._call(self._stub.PrefetchAdapter, request).workers)
+
+    def evict(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
+        """Ask workers, once, to drop a version. Returns the names of those that were asked."""
+        request = pb.EvictAdapterRequest(ref=ref, worker=worker, pool=pool)
+        return list(self._call(self._stub.EvictAdapter, request).workers)
+
+    def workers(self, *, pool: str = "") -> list[Worker]:
+        pages = self._pages(self._stub.ListWorkers, pb.ListWorkersRequest(pool=pool))
+        return [decode_worker(worker) for page in pages for worker in page.workers]
+
+    def inventory(
+        self, *, name: str = "", worker: str = "", pool: str = ""
+    ) -> list[InventoryEntry]:
+        request = pb.ListInventoryRequest(name=name, worker=worker, pool=pool)
+        pages = self._pages(self._stub.ListInventory, request)
+        return [decode_inventory_entry(entry) for page in pages for entry in page.entries]
+
+    def events(self, *, after_revision: int = 0, name: str = "") -> list[Event]:
+        """The writes to the catalog, oldest first."""
+        request = pb.ListEventsRequest(after_revision=after_revision, name=name)
+        pages = self._pages(self._stub.ListEvents, request)
+        return [decode_event(event) for page in pages for event in page.events]
+
+    def watch(self, *, after_revision: int = 0, name: str = "") -> Iterator[Event]:
+        """Follow the writes. After an error, resume from the last revision that was seen."""
+        request = pb.WatchEventsRequest(after_revision=after_revision, name=name)
+        stream = self._stub.WatchEvents(request, metadata=self._metadata)
+        try:
+            for reply in stream:
+                yield decode_event(reply.event)
+        except grpc.RpcError as failure:
+            raise decode_error(failure, self._peer) from None
+        finally:
+            stream.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _call(
+        self, method: Callable[..., Response], request: object, timeout: float | None = None
+    ) -> Response:
+        try:
+            return method(request, timeout=timeout or self._timeout, metadata=self._metadata)
+        except grpc.RpcError as failure:
+            raise decode_error(failure, self._peer) from None
+
+    def _pages(self, method: Callable[..., Response], request: Any) -> Iterator[Response]:
+        request.page_size = 1000
+        while True:
+            page: Any = self._call(method, request)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+
+def absolute_uri(uri: str | os.PathLike[str]) -> str:
+    """Make a relative path absolute, since the registry has another working directory."""
+    text = os.fspath(uri)
+    path = os.path.expanduser(text)
+    is_path = path.startswith(("./", "../", "/")) or os.path.exists(path)
+    return os.path.join(os.getcwd(), path) if is_path else text
+
+
+def _user_metadata() -> tuple[tuple[str, str], ...]:
+    try:
+        return ((USER_HEADER, quote(getpass.getuser())),)
+    except (KeyError, OSError):  # a container's user may have no name
+        return ()

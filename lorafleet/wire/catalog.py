@@ -1,0 +1,107 @@
+"""The catalog's values as messages, and back."""
+
+from lorafleet.catalog import Adapter, Event, Pin, Version
+from lorafleet.v1 import catalog_pb2 as pb
+from lorafleet.wire.times import decode_time, encode_time
+
+
+def encode_version(version: Version) -> pb.Version:
+    return pb.Version(
+        name=version.name,
+        number=version.number,
+        digest=version.digest,
+        weights_sha256=version.weights_sha256,
+        size_bytes=version.size_bytes,
+        device_bytes=version.device_bytes,
+        rank=version.rank,
+        license=version.license,
+        base_model=version.base_model,
+        source_url=version.source_url,
+        uri=version.uri,
+        alpha=version.alpha,
+        revoked_reason=version.revoked_reason,
+        create_time=encode_time(version.create_time),
+    )
+
+
+def decode_version(message: pb.Version) -> Version:
+    return Version(
+        name=message.name,
+        number=message.number,
+        digest=message.digest,
+        weights_sha256=message.weights_sha256,
+        size_bytes=message.size_bytes,
+        device_bytes=message.device_bytes,
+        rank=message.rank,
+        license=message.license,
+        base_model=message.base_model,
+        source_url=message.source_url,
+        uri=message.uri,
+        alpha=message.alpha if message.HasField("alpha") else None,
+        revoked_reason=message.revoked_reason if message.HasField("revoked_reason") else None,
+        create_time=decode_time(message.create_time),
+    )
+
+
+def encode_pin(pin: Pin) -> pb.Pin:
+    return pb.Pin(ref=pin.ref, worker=pin.worker, pool=pin.pool)
+
+
+def decode_pin(message: pb.Pin) -> Pin:
+    return Pin(message.ref, message.worker, message.pool)
+
+
+def encode_adapter(adapter: Adapter) -> pb.Adapter:
+    return pb.Adapter(
+        name=adapter.name,
+        description=adapter.description,
+        labels=adapter.labels,
+        default_strength=adapter.default_strength,
+        min_strength=adapter.min_strength,
+        max_strength=adapter.max_strength,
+        aliases=adapter.aliases,
+        latest=encode_version(adapter.latest) if adapter.latest else None,
+        pins=map(encode_pin, adapter.pins),
+        etag=adapter.etag,
+        create_time=encode_time(adapter.create_time),
+        update_time=encode_time(adapter.update_time),
+    )
+
+
+def decode_adapter(message: pb.Adapter) -> Adapter:
+    return Adapter(
+        name=message.name,
+        description=message.description,
+        labels=dict(sorted(message.labels.items())),
+        default_strength=message.default_strength,
+        min_strength=message.min_strength,
+        max_strength=message.max_strength,
+        aliases=dict(sorted(message.aliases.items())),
+        latest=decode_version(message.latest) if message.HasField("latest") else None,
+        pins=tuple(map(decode_pin, message.pins)),
+        etag=message.etag,
+        create_time=decode_time(message.create_time),
+        update_time=decode_time(message.update_time),
+    )
+
+
+def encode_event(event: Event) -> pb.Event:
+    return pb.Event(
+        revision=event.revision,
+        kind=event.kind,
+        name=event.name,
+        actor=event.actor,
+        details=event.details,
+        create_time=encode_time(event.create_time),
+    )
+
+
+def decode_event(message: pb.Event) -> Event:
+    return Event(
+        revision=message.revision,
+        kind=message.kind,
+        name=message.name,
+        actor=message.actor,
+        details=dict(sorted(message.details.items())),
+        create_time=decode_time(message.create_time),
+    )

@@ -1,0 +1,57 @@
+"""The gRPC settings on which clients and the registry must agree."""
+
+import os
+
+import grpc
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.refs import quoted
+from lorafleet.sizes import MIB
+
+DEFAULT_REGISTRY = "127.0.0.1:50051"
+
+#: Says who is calling, for the event log. It is the caller's own claim.
+USER_HEADER = "lorafleet-user"
+
+_SHARED = [
+    ("grpc.max_receive_message_length", 64 * MIB),
+    # Pings find a peer that went silent without closing its connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+SERVER_OPTIONS = [
+    *_SHARED,
+    # Without it a client's pings end its stream with "Too many pings".
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Without it a second registry binds the same port, and the two split the calls.
+    ("grpc.so_reuseport", 0),
+]
+
+_CLIENT_OPTIONS = [
+    *_SHARED,
+    # A new channel then dials at once, whatever backoff an earlier one had reached.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+
+
+def registry_address(given: str | None) -> str:
+    return given or os.environ.get("LORAFLEET_REGISTRY") or DEFAULT_REGISTRY
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isascii() and port.isdigit()) or int(port) > 65535:
+        raise InvalidArgumentError(
+            f"{quoted(address)} is not an address; write HOST:PORT, like {DEFAULT_REGISTRY}"
+        )
+    return host, int(port)
+
+
+def open_channel(address: str) -> grpc.Channel:
+    split_address(address)
+    return grpc.insecure_channel(address, _CLIENT_OPTIONS)

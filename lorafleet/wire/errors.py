@@ -1,0 +1,54 @@
+"""Errors as gRPC statuses, and back."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError
+
+_DOMAIN = "lorafleet"
+# A status travels in trailers, twice over, and clients drop trailers beyond 8 KiB.
+_MAX_MESSAGE_BYTES = 1500
+
+
+def encode_error(error: LorafleetError) -> grpc.Status:
+    message = str(error).encode(errors="replace")
+    if len(message) > _MAX_MESSAGE_BYTES:
+        # The advice comes last, so the cut is in the middle.
+        message = message[: _MAX_MESSAGE_BYTES - 505] + " … ".encode() + message[-500:]
+    status = status_pb2.Status(
+        code=grpc.StatusCode[error.code].value[0], message=message.decode(errors="ignore")
+    )
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN))
+    return cast(grpc.Status, rpc_status.to_status(status))
+
+
+def decode_error(failure: grpc.RpcError, peer: str) -> LorafleetError:
+    """The error that a call raised on the server, or what became of the call to `peer`."""
+    call = cast(Any, failure)
+    status = rpc_status.from_call(call)
+    for detail in status.details if status else ():
+        info = error_details_pb2.ErrorInfo()
+        if detail.Unpack(info) and info.domain == _DOMAIN:
+            return error_for(info.reason, call.details())
+    if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return UnavailableError(
+            f"cannot reach {peer}; check that it is running, and the address ({call.details()})"
+        )
+    if call.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineError(f"{peer} did not answer in time; try again, or with a longer timeout")
+    return error_for(call.code().name, f"{peer} answered {call.code().name}: {call.details()}")
+
+
+def error_for(reason: str, message: str) -> LorafleetError:
+    kinds = (kind for kind in _kinds(LorafleetError) if kind.reason == reason)
+    return next(kinds, LorafleetError)(message)
+
+
+def _kinds(base: type[LorafleetError]) -> Iterator[type[LorafleetError]]:
+    yield base
+    for kind in base.__subclasses__():
+        yield from _kinds(kind)

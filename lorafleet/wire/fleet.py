@@ -1,0 +1,88 @@
+"""The fleet's values as messages, and back."""
+
+from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
+from lorafleet.v1 import agent_stream_pb2
+from lorafleet.v1 import fleet_pb2 as pb
+from lorafleet.wire.times import decode_time, encode_time
+
+_STATES = {state: pb.InventoryState.Value(f"INVENTORY_STATE_{state.name}") for state in State}
+_TIERS = {None: pb.TIER_UNSPECIFIED, Tier.HOST: pb.TIER_HOST, Tier.DEVICE: pb.TIER_DEVICE}
+_STATES_BY_NUMBER = {number: state for state, number in _STATES.items()}
+_TIERS_BY_NUMBER = {number: tier for tier, number in _TIERS.items()}
+
+
+def encode_worker(worker: Worker) -> pb.Worker:
+    return pb.Worker(
+        name=worker.name,
+        pool=worker.pool,
+        device=worker.device,
+        hostname=worker.hostname,
+        device_budget_bytes=worker.device_budget_bytes,
+        host_budget_bytes=worker.host_budget_bytes,
+        device_used_bytes=worker.device_used_bytes,
+        host_used_bytes=worker.host_used_bytes,
+        connected=worker.connected,
+        last_seen_time=encode_time(worker.last_seen_time) if worker.last_seen_time else None,
+    )
+
+
+def decode_worker(message: pb.Worker) -> Worker:
+    seen = message.HasField("last_seen_time")
+    return Worker(
+        name=message.name,
+        pool=message.pool,
+        device=message.device,
+        hostname=message.hostname,
+        device_budget_bytes=message.device_budget_bytes,
+        host_budget_bytes=message.host_budget_bytes,
+        device_used_bytes=message.device_used_bytes,
+        host_used_bytes=message.host_used_bytes,
+        connected=message.connected,
+        last_seen_time=decode_time(message.last_seen_time) if seen else None,
+    )
+
+
+def encode_inventory_entry(entry: InventoryEntry) -> pb.InventoryEntry:
+    return pb.InventoryEntry(
+        worker=entry.worker,
+        name=entry.name,
+        version=entry.version,
+        digest=entry.digest,
+        state=_STATES[entry.state],
+        tier=_TIERS[entry.tier],
+        pinned=entry.pinned,
+        size_bytes=entry.size_bytes,
+        error=entry.error,
+    )
+
+
+def decode_inventory_entry(message: pb.InventoryEntry) -> InventoryEntry:
+    return InventoryEntry(
+        worker=message.worker,
+        name=message.name,
+        version=message.version,
+        digest=message.digest,
+        state=_STATES_BY_NUMBER.get(message.state, State.UNKNOWN),
+        tier=_TIERS_BY_NUMBER.get(message.tier),
+        pinned=message.pinned,
+        size_bytes=message.size_bytes,
+        error=message.error,
+    )
+
+
+def encode_report(report: Report) -> agent_stream_pb2.Report:
+    return agent_stream_pb2.Report(
+        device_used_bytes=report.device_used_bytes,
+        host_used_bytes=report.host_used_bytes,
+        changed=map(encode_inventory_entry, report.changed),
+        removed=(pb.InventoryEntry(name=name, version=number) for name, number in report.removed),
+    )
+
+
+def decode_report(message: agent_stream_pb2.Report) -> Report:
+    return Report(
+        device_used_bytes=message.device_used_bytes,
+        host_used_bytes=message.host_used_bytes,
+        changed=tuple(map(decode_inventory_entry, message.changed)),
+        removed=tuple((entry.name, entry.version) for entry in message.removed),
+    )

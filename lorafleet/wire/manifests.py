@@ -1,0 +1,56 @@
+"""Manifests as messages, and back."""
+
+from lorafleet.hashing import Chunks
+from lorafleet.manifest import Layout, Manifest, ModuleKind, ModuleSpec, TensorSpec
+from lorafleet.v1 import manifest_pb2 as pb
+
+
+def encode_manifest(manifest: Manifest) -> pb.Manifest:
+    return pb.Manifest(
+        file_size=manifest.chunks.file_size,
+        chunk_size=manifest.chunks.chunk_size,
+        chunk_sha256=manifest.chunks.hashes,
+        config=manifest.config,
+        layout=encode_layout(manifest.layout),
+    )
+
+
+def decode_manifest(message: pb.Manifest) -> Manifest:
+    return Manifest(
+        Chunks(message.file_size, message.chunk_size, message.chunk_sha256),
+        message.config if message.HasField("config") else None,
+        decode_layout(message.layout),
+    )
+
+
+def encode_layout(layout: Layout) -> pb.Layout:
+    message = pb.Layout(dialect=layout.dialect)
+    for t in layout.tensors:
+        message.tensors.add(
+            key=t.key, dtype=t.dtype, shape=t.shape, offset=t.offset, size_bytes=t.size_bytes
+        )
+    for m in layout.modules:
+        message.modules.add(
+            name=m.name,
+            kind=m.kind,
+            a_key=m.a_key,
+            b_key=m.b_key,
+            rank=m.rank,
+            scale=m.scale,
+            transposed=m.transposed,
+        )
+    return message
+
+
+def decode_layout(message: pb.Layout) -> Layout:
+    return Layout(
+        message.dialect,
+        tuple(
+            TensorSpec(t.key, t.dtype, tuple(t.shape), t.offset, t.size_bytes)
+            for t in message.tensors
+        ),
+        tuple(
+            ModuleSpec(m.name, ModuleKind(m.kind), m.a_key, m.b_key, m.rank, m.scale, m.transposed)
+            for m in message.modules
+        ),
+    )

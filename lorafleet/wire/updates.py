@@ -1,0 +1,46 @@
+"""Catalog updates as pages of messages, and back."""
+
+from collections.abc import Iterator, Sequence
+
+from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
+from lorafleet.v1 import agent_stream_pb2 as pb
+from lorafleet.wire.catalog import decode_adapter, decode_version, encode_adapter, encode_version
+
+_PAGE_BYTES = 256 * 1024
+
+
+def encode_position(position: LogPosition) -> pb.LogPosition:
+    return pb.LogPosition(revision=position.revision, event_id=position.event_id)
+
+
+def decode_position(message: pb.LogPosition) -> LogPosition:
+    return LogPosition(message.revision, message.event_id)
+
+
+def encode_update(update: CatalogUpdate) -> Iterator[pb.CatalogUpdate]:
+    page, size = pb.CatalogUpdate(snapshot=update.snapshot), 0
+    for entry in update.entries:
+        if size > _PAGE_BYTES:
+            yield page
+            page, size = pb.CatalogUpdate(snapshot=update.snapshot), 0
+        message = page.entries.add(
+            adapter=encode_adapter(entry.adapter),
+            versions=map(encode_version, entry.versions.values()),
+        )
+        size += message.ByteSize()
+    page.removed.extend(update.removed)
+    page.position.CopyFrom(encode_position(update.position))
+    yield page
+
+
+def decode_update(pages: Sequence[pb.CatalogUpdate]) -> CatalogUpdate:
+    entries = tuple(
+        CatalogEntry(
+            decode_adapter(entry.adapter),
+            {version.number: decode_version(version) for version in entry.versions},
+        )
+        for page in pages
+        for entry in page.entries
+    )
+    removed = tuple(name for page in pages for name in page.removed)
+    return CatalogUpdate(decode_position(pages[-1].position), entries, removed, pages[-1].snapshot)

@@ -1,0 +1,7 @@
+"""Runs migrations on the connection that `lorafleet serve` hands to Alembic."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], transactional_ddl=True)
+with context.begin_transaction():
+    context.run_migrations()

@@ -1,0 +1,59 @@
+"""What every RPC handler shares: errors become statuses, and callers get a name."""
+
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import unquote
+
+import grpc
+
+from lorafleet.errors import LorafleetError
+from lorafleet.wire.channels import USER_HEADER
+from lorafleet.wire.errors import encode_error
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Service = TypeVar("Service")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except LorafleetError as error:
+        await _abort(context, error)
+    except Exception:
+        if context.done():  # the caller has gone, and a write to it failed
+            return
+        log.exception("a call failed unexpectedly")
+        await _abort(context, LorafleetError("the registry failed unexpectedly; its log says how"))
+
+
+def unary(
+    handler: Callable[[Service, Request, Context], Awaitable[Response]],
+) -> Callable[[Service, Request, Context], Coroutine[Any, Any, Response]]:
+    @functools.wraps(handler)
+    async def handle(service: Service, request: Request, context: Context) -> Response:
+        async with errors_as_status(context):
+            return await handler(service, request, context)
+
+    return handle
+
+
+def caller(context: Context) -> str:
+    """Who to name in the event log: the caller's address, and the user that it claims to be."""
+    address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+    for key, value in context.invocation_metadata() or ():
+        if key == USER_HEADER and isinstance(value, str):
+            return f"{value[:128]} ({address})"
+    return address
+
+
+async def _abort(context: Context, error: LorafleetError) -> None:
+    status = encode_error(error)
+    await context.abort(status.code, status.details, tuple(status.trailing_metadata))

@@ -1,0 +1,101 @@
+"""The SQL that turns catalog entries into rows, and back."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+import sqlalchemy as sa
+
+from lorafleet.catalog import Adapter, Pin, Version
+from lorafleet.refs import LATEST
+from lorafleet.registry.database import upsert
+from lorafleet.registry.tables import adapters, aliases, manifests, pins, versions
+from lorafleet.resolving import CatalogEntry
+
+
+def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> list[Adapter]:
+    """The adapters with these names (None: all), in order. Only their latest versions are read."""
+    aliases_of: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for row in connection.execute(_named(aliases, names)):
+        aliases_of[row.name][row.alias] = row.number
+    pins_of: defaultdict[str, list[Pin]] = defaultdict(list)
+    for row in connection.execute(_named(pins, names)):
+        pins_of[row.name].append(Pin(row.ref, row.worker, row.pool))
+    is_latest = sa.and_(
+        aliases.c.alias == LATEST,
+        aliases.c.name == versions.c.name,
+        aliases.c.number == versions.c.number,
+    )
+    latest_rows = _named(aliases, names).with_only_columns(versions).where(is_latest)
+    latest = {row.name: version_from(row) for row in connection.execute(latest_rows)}
+    return [
+        Adapter(
+            name=row.name,
+            description=row.description,
+            labels=row.labels,
+            default_strength=row.default_strength,
+            min_strength=row.min_strength,
+            max_strength=row.max_strength,
+            aliases=aliases_of[row.name],
+            latest=latest.get(row.name),
+            pins=tuple(sorted(pins_of[row.name])),
+            etag=row.etag,
+            create_time=row.create_time,
+            update_time=row.update_time,
+        )
+        for row in connection.execute(_named(adapters, names).order_by(adapters.c.folded_name))
+    ]
+
+
+def load_entries(
+    connection: sa.Connection, names: Collection[str] | None
+) -> dict[str, CatalogEntry]:
+    versions_of: defaultdict[str, dict[int, Version]] = defaultdict(dict)
+    for row in connection.execute(_named(versions, names).order_by("name", "number")):
+        versions_of[row.name][row.number] = version_from(row)
+    return {
+        adapter.name: CatalogEntry(adapter, versions_of[adapter.name])
+        for adapter in load_adapters(connection, names)
+    }
+
+
+def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: CatalogEntry) -> None:
+    """Write the rows in which `new` differs from `old`."""
+    adapter, name = new.adapter, new.adapter.name
+    row = {c.name: getattr(adapter, c.name) for c in adapters.c if c.name != "folded_name"}
+    upsert(connection, adapters, [row | {"folded_name": name.lower()}])
+    old_versions = old.versions if old else {}
+    changed = [v for number, v in new.versions.items() if old_versions.get(number) != v]
+    upsert(connection, versions, [asdict(version) for version in changed])
+    if adapter.aliases != (old.adapter.aliases if old else {}):
+        alias_rows = [{"alias": a, "number": number} for a, number in adapter.aliases.items()]
+        _replace_rows(connection, aliases, name, alias_rows)
+    if adapter.pins != (old.adapter.pins if old else ()):
+        _replace_rows(connection, pins, name, [asdict(pin) for pin in adapter.pins])
+
+
+def delete_entry(connection: sa.Connection, entry: CatalogEntry) -> None:
+    connection.execute(sa.delete(adapters).where(adapters.c.name == entry.adapter.name))
+    in_use = sa.exists().where(versions.c.digest == manifests.c.digest)
+    connection.execute(
+        sa.delete(manifests).where(manifests.c.digest == sa.bindparam("unused"), ~in_use),
+        [{"unused": version.digest} for version in entry.versions.values()],
+    )
+
+
+def version_from(row: sa.Row[Any]) -> Version:
+    return Version(**row._asdict())
+
+
+def _named(table: sa.Table, names: Collection[str] | None) -> sa.Select[Any]:
+    query = sa.select(table)
+    return query if names is None else query.where(table.c.name.in_(names))
+
+
+def _replace_rows(
+    connection: sa.Connection, table: sa.Table, name: str, rows: list[dict[str, Any]]
+) -> None:
+    connection.execute(sa.delete(table).where(table.c.name == name))
+    if rows:
+        connection.execute(sa.insert(table), [row | {"name": name} for row in rows])

@@ -1,0 +1,65 @@
+"""The rules for the free text that callers store."""
+
+import re
+from collections.abc import Mapping
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.refs import check_fleet_name, quoted
+
+MAX_LINE = 512
+MAX_DESCRIPTION = 8192
+MAX_LABELS = 64
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_LABEL_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,127}")
+_WEB_PAGE = re.compile(r"https?://[^/@\s?#]+([/?#]\S*)?", re.IGNORECASE)
+_SIGNED = re.compile(r"[?&](x-amz-|x-goog-|sig=|signature=|token=|access_token=)", re.IGNORECASE)
+
+
+def check_line(field: str, text: str) -> str:
+    if "\n" in text or "\r" in text:
+        raise InvalidArgumentError(f"{field} has a line break; keep it to one line")
+    return _check_text(field, text, MAX_LINE)
+
+
+def check_description(text: str) -> str:
+    return _check_text("description", text, MAX_DESCRIPTION)
+
+
+def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    if len(labels) > MAX_LABELS:
+        raise InvalidArgumentError(f"an adapter takes {MAX_LABELS} labels; got {len(labels)}")
+    for key, value in labels.items():
+        if not _LABEL_KEY.fullmatch(key):
+            raise InvalidArgumentError(
+                f"{quoted(key)} is not a valid label key; use up to 128 letters, digits, "
+                "'.', '/', '_' and '-', starting with a letter or digit"
+            )
+        check_line(f"label {key}", value)
+    return dict(labels)
+
+
+def check_source_url(url: str) -> str:
+    """It is shown to all who select the adapter, so it must hold no location and no secret."""
+    check_line("source_url", url)
+    if url and (not _WEB_PAGE.fullmatch(url) or _SIGNED.search(url)):
+        raise InvalidArgumentError(
+            "source_url must be an http(s) page about the adapter, with no password or signature"
+        )
+    return url
+
+
+def check_target(worker: str, pool: str) -> None:
+    """Check the optional worker and pool that a request is aimed at."""
+    if worker:
+        check_fleet_name(worker, "worker")
+    if pool:
+        check_fleet_name(pool, "pool")
+
+
+def _check_text(field: str, text: str, limit: int) -> str:
+    if len(text) > limit:
+        raise InvalidArgumentError(f"{field} takes {limit} characters; got {len(text)}")
+    if control := _CONTROL.search(text):
+        raise InvalidArgumentError(f"{field} has the control character {control[0]!r}; remove it")
+    return text

@@ -1,0 +1,72 @@
+"""Requests with many fields, checked and turned into values."""
+
+import math
+
+from lorafleet.catalog import Pin
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.refs import Ref, check_name, parse_ref, quoted
+from lorafleet.registry import fields
+from lorafleet.registry.edits import AdapterFields
+from lorafleet.registry.registration import Submission
+from lorafleet.v1 import registry_pb2 as pb
+
+_UPDATABLE = ("description", "labels", "default_strength", "min_strength", "max_strength")
+
+
+def submission(request: pb.RegisterAdapterRequest) -> Submission:
+    alpha = request.alpha if request.HasField("alpha") else None
+    if alpha is not None and not (math.isfinite(alpha) and alpha > 0):
+        raise InvalidArgumentError(f"alpha must be a finite number above 0; got {alpha}")
+    return Submission(
+        name=check_name(request.name),
+        uri=request.uri,
+        fields=_adapter_fields(request, _set_fields(request)),
+        base_model=fields.check_line("base_model", request.base_model),
+        license=fields.check_line("license", request.license),
+        source_url=fields.check_source_url(request.source_url),
+        alpha=alpha,
+        stage=request.stage,
+        validate_only=request.validate_only,
+        request_id=fields.check_line("request_id", request.request_id),
+    )
+
+
+def updated_fields(request: pb.UpdateAdapterRequest) -> AdapterFields:
+    given, masked = _set_fields(request), set(request.update_mask.paths)
+    for path in masked:
+        if path not in _UPDATABLE:
+            raise InvalidArgumentError(
+                f"update_mask names {quoted(path)}; it may name {', '.join(_UPDATABLE)}"
+            )
+        if path.endswith("_strength") and path not in given:
+            raise InvalidArgumentError(f"update_mask names {path}, so the request must set it")
+    return _adapter_fields(request, masked or given)
+
+
+def target(
+    request: pb.PinAdapterRequest
+    | pb.UnpinAdapterRequest
+    | pb.PrefetchAdapterRequest
+    | pb.EvictAdapterRequest,
+) -> tuple[Ref, Pin]:
+    """The request's ref, and that ref together with the workers that are meant."""
+    ref = parse_ref(request.ref)
+    fields.check_target(request.worker, request.pool)
+    return ref, Pin(str(ref), request.worker, request.pool)
+
+
+def _set_fields(request: pb.RegisterAdapterRequest | pb.UpdateAdapterRequest) -> set[str]:
+    return {descriptor.name for descriptor, _ in request.ListFields()}
+
+
+def _adapter_fields(
+    request: pb.RegisterAdapterRequest | pb.UpdateAdapterRequest, names: set[str]
+) -> AdapterFields:
+    description = fields.check_description(request.description)
+    return AdapterFields(
+        description=description if "description" in names else None,
+        labels=fields.check_labels(request.labels) if "labels" in names else None,
+        default_strength=request.default_strength if "default_strength" in names else None,
+        min_strength=request.min_strength if "min_strength" in names else None,
+        max_strength=request.max_strength if "max_strength" in names else None,
+    )

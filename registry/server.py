@@ -1,0 +1,125 @@
+"""Puts the registry's parts together and runs them."""
+
+import asyncio
+import ipaddress
+import logging
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, cast
+
+import grpc
+import sqlalchemy as sa
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.registry import schema
+from lorafleet.registry.agent_stream import AgentStream
+from lorafleet.registry.catalog_store import CatalogStore
+from lorafleet.registry.database import POOL_SIZE, Database, driver_message
+from lorafleet.registry.feed import Feed
+from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.registrar import Registrar
+from lorafleet.registry.service import AdapterRegistry
+from lorafleet.registry.sources import SourceRules
+from lorafleet.v1.agent_stream_pb2_grpc import add_AgentStreamServicer_to_server
+from lorafleet.v1.registry_pb2_grpc import add_AdapterRegistryServicer_to_server
+from lorafleet.wire.channels import SERVER_OPTIONS, split_address
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.25
+_SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
+
+
+@asynccontextmanager
+async def serving(
+    listen: str, database_url: str, allowed_sources: Sequence[str] = ()
+) -> AsyncIterator[str]:
+    """Serve on the running event loop while the block runs. Yields the bound address."""
+    host, _ = split_address(listen)
+    rules = SourceRules(allowed_sources, loopback_only=_is_loopback(host))
+    if not _is_loopback(host):
+        log.warning("the registry has no authentication: whoever reaches %s can change it", listen)
+    # One thread for each pooled connection: all that runs on them is SQL.
+    threads = ThreadPoolExecutor(POOL_SIZE, "lorafleet-sql")
+    asyncio.get_running_loop().set_default_executor(threads)
+
+    async with AsyncExitStack() as stack:
+        database = Database(database_url)
+        stack.callback(database.close)
+        await _migrate(database)
+        catalog, fleet = CatalogStore(database), FleetStore(database)
+        feed = Feed(catalog)
+        await feed.refresh()
+        registrar = Registrar(catalog, rules)
+        stack.callback(registrar.close)
+
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        registry = AdapterRegistry(catalog, fleet, feed, registrar)
+        add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
+        add_AgentStreamServicer_to_server(cast(Any, AgentStream(catalog, fleet, feed)), server)
+        health_service = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        await _set_health(health_service, serving=True)
+        names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, server)
+        address = f"{host}:{_bind(server, listen)}"
+        await server.start()
+        stack.push_async_callback(server.stop, grace=1)
+        stack.callback(asyncio.create_task(_poll(feed, health_service)).cancel)
+        log.info("serving on %s, with the catalog in %s", address, database.description)
+        yield address
+
+
+async def _migrate(database: Database) -> None:
+    try:
+        await asyncio.to_thread(schema.upgrade, database)
+    except (UnavailableError, sa.exc.DBAPIError) as error:
+        raise UnavailableError(
+            f"cannot set up the database {database.description}: {driver_message(error)}"
+        ) from None
+
+
+def _bind(server: grpc.aio.Server, listen: str) -> int:
+    try:
+        return server.add_insecure_port(listen)
+    except RuntimeError:
+        raise PreconditionError(
+            f"cannot listen on {listen}; stop what is using it, or choose another with --listen"
+        ) from None
+
+
+async def _poll(feed: Feed, health_service: Any) -> None:
+    """Hear of other replicas' writes, and tell health checks whether the database answers."""
+    was_serving = True
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        try:
+            await feed.refresh()
+        except Exception as error:
+            if was_serving:
+                log.error("cannot read the database: %s", driver_message(error))
+            is_serving = False
+        else:
+            if not was_serving:
+                log.info("the database answers again")
+            is_serving = True
+        if is_serving != was_serving:
+            await _set_health(health_service, serving=is_serving)
+            was_serving = is_serving
+
+
+async def _set_health(health_service: Any, *, serving: bool) -> None:
+    """The empty service name stays SERVING: a restart would not bring a database back."""
+    status = health_pb2.HealthCheckResponse
+    for name in _SERVICES:
+        await health_service.set(name, status.SERVING if serving else status.NOT_SERVING)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,164 @@
+"""The database's tables. A change here needs a migration."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+
+class UtcTime(sa.TypeDecorator[datetime]):
+    """A time that comes back in UTC from SQLite, which stores no zone, as from Postgres."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+
+
+# Sorted by bytes, so that both databases list in one order whatever the server's locale.
+_Key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pk",
+        "fk": "%(table_name)s_%(column_0_name)s_fk",
+        "uq": "%(table_name)s_%(column_0_name)s_unique",
+        "ix": "%(table_name)s_%(column_0_name)s_index",
+    }
+)
+
+
+def _owner(name: str, target: str) -> sa.Column[str]:
+    return sa.Column(name, _Key, sa.ForeignKey(target, ondelete="CASCADE"), primary_key=True)
+
+
+# One row. Every write locks it, which puts revisions in commit order; a sequence would not.
+log_head = sa.Table(
+    "log_head",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("revision", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("event_id", sa.Text, nullable=False),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("name", _Key, nullable=False),
+    sa.Column("actor", sa.Text, nullable=False),
+    sa.Column("details", sa.JSON, nullable=False),
+    sa.Column("create_time", UtcTime, nullable=False),
+    sa.Index("events_name_index", "name", "revision"),
+)
+
+# What each RegisterAdapter call with a request id was answered.
+requests = sa.Table(
+    "requests",
+    metadata,
+    sa.Column("request_id", sa.Text, primary_key=True),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("number", sa.Integer, nullable=False),
+    sa.Column("created", sa.Boolean, nullable=False),
+    sa.Column("warnings", sa.JSON, nullable=False),
+)
+
+# Outlives its adapter, so that a number is never used twice.
+version_counters = sa.Table(
+    "version_counters",
+    metadata,
+    sa.Column("folded_name", _Key, primary_key=True),
+    sa.Column("last_number", sa.Integer, nullable=False),
+)
+
+adapters = sa.Table(
+    "adapters",
+    metadata,
+    sa.Column("name", _Key, primary_key=True),
+    sa.Column("folded_name", _Key, nullable=False, unique=True),
+    sa.Column("description", sa.Text, nullable=False),
+    sa.Column("labels", sa.JSON, nullable=False),
+    sa.Column("default_strength", sa.Double, nullable=False),
+    sa.Column("min_strength", sa.Double, nullable=False),
+    sa.Column("max_strength", sa.Double, nullable=False),
+    sa.Column("etag", sa.Text, nullable=False),
+    sa.Column("create_time", UtcTime, nullable=False),
+    sa.Column("update_time", UtcTime, nullable=False),
+)
+
+manifests = sa.Table(
+    "manifests",
+    metadata,
+    sa.Column("digest", sa.Text, primary_key=True),
+    sa.Column("body", sa.LargeBinary, nullable=False),  # a lorafleet.v1.Manifest
+)
+
+versions = sa.Table(
+    "versions",
+    metadata,
+    _owner("name", "adapters.name"),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("digest", sa.Text, sa.ForeignKey("manifests.digest"), nullable=False, index=True),
+    sa.Column("weights_sha256", sa.Text, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("device_bytes", sa.BigInteger, nullable=False),
+    sa.Column("rank", sa.Integer, nullable=False),
+    sa.Column("license", sa.Text, nullable=False),
+    sa.Column("base_model", sa.Text, nullable=False),
+    sa.Column("source_url", sa.Text, nullable=False),
+    sa.Column("uri", sa.Text, nullable=False),
+    sa.Column("alpha", sa.Double),
+    sa.Column("revoked_reason", sa.Text),
+    sa.Column("create_time", UtcTime, nullable=False),
+)
+
+aliases = sa.Table(
+    "aliases",
+    metadata,
+    _owner("name", "adapters.name"),
+    sa.Column("alias", sa.Text, primary_key=True),
+    sa.Column("number", sa.Integer, nullable=False),
+)
+
+pins = sa.Table(
+    "pins",
+    metadata,
+    _owner("name", "adapters.name"),
+    sa.Column("ref", sa.Text, primary_key=True),
+    sa.Column("worker", sa.Text, primary_key=True),
+    sa.Column("pool", sa.Text, primary_key=True),
+)
+
+# Workers and inventory are soft state: agents report them again, and they stay out of the log.
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("name", _Key, primary_key=True),
+    sa.Column("pool", sa.Text, nullable=False),
+    sa.Column("device", sa.Text, nullable=False),
+    sa.Column("hostname", sa.Text, nullable=False),
+    sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
+    sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
+    sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
+    sa.Column("host_used_bytes", sa.BigInteger, nullable=False),
+    sa.Column("instance", sa.Text, nullable=False),
+    sa.Column("stream_id", sa.Text),  # null once the stream has ended
+    sa.Column("last_seen_time", UtcTime, nullable=False),
+)
+
+inventory = sa.Table(
+    "inventory",
+    metadata,
+    _owner("worker", "workers.name"),
+    sa.Column("name", _Key, primary_key=True, index=True),
+    sa.Column("version", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("digest", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("tier", sa.Text),
+    sa.Column("pinned", sa.Boolean, nullable=False),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("error", sa.Text, nullable=False),
+)

@@ -1,0 +1,46 @@
+"""What to tell a caller about the workers that a pin or hint is aimed at. No I/O."""
+
+from collections.abc import Sequence
+
+from lorafleet.catalog import Pin, Version
+from lorafleet.errors import NoRoomError, NotFoundError
+from lorafleet.fleet import Worker
+from lorafleet.sizes import format_size
+
+
+def check_room(version: Version, pin: Pin, workers: Sequence[Worker]) -> None:
+    """Refuse a pin for one worker that could not hold the version even if it were empty."""
+    if pin.worker and workers and not _could_hold(workers[0], version):
+        raise NoRoomError(
+            f"{version.ref} takes {format_size(version.device_bytes)}, but {pin.worker} has "
+            f"{format_size(workers[0].device_budget_bytes)} of device memory and "
+            f"{format_size(workers[0].host_budget_bytes)} of host memory; raise its budgets"
+        )
+
+
+def pin_warnings(version: Version, workers: Sequence[Worker]) -> list[str]:
+    warnings = []
+    if not any(worker.connected for worker in workers):
+        warnings.append("no connected worker matches this pin; it takes effect when one does")
+    if small := [worker.name for worker in workers if not _could_hold(worker, version)]:
+        more = f" and {len(small) - 5} more" if len(small) > 5 else ""
+        warnings.append(
+            f"{version.ref} takes {format_size(version.device_bytes)}, "
+            f"which is more than the budget of {', '.join(small[:5])}{more}"
+        )
+    return warnings
+
+
+def check_known(target: Pin, workers: Sequence[Worker]) -> None:
+    """A hint happens once, so one for a mistyped worker or pool would be lost without a word."""
+    if not workers and (target.worker or target.pool):
+        named = f" named {target.worker}" if target.worker else ""
+        pooled = f" in pool {target.pool}" if target.pool else ""
+        raise NotFoundError(f"there is no worker{named}{pooled}; `lorafleet workers` lists them")
+
+
+def _could_hold(worker: Worker, version: Version) -> bool:
+    return (
+        version.device_bytes <= worker.device_budget_bytes
+        and version.size_bytes <= worker.host_budget_bytes
+    )
