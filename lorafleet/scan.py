@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorafleet.discovery import find_weights
 from lorafleet.errors import AccessDeniedError, InvalidArgumentError, SourceNotFoundError
@@ -13,7 +13,7 @@ from lorafleet.formats.hints import MAX_CARD_SIZE, gather_hints
 from lorafleet.formats.values import read_values
 from lorafleet.hashing import WeightsHasher, content_digest
 from lorafleet.manifest import CONFIG_FILE, Manifest
-from lorafleet.storage import Location, Storage
+from lorafleet.storage import Location, Scheme, Storage
 from lorafleet.storage.guarded import GuardedStorage
 
 _CARD_FILE = "README.md"
@@ -69,7 +69,8 @@ def scan(
     warnings = reading.warnings(alpha)
     if all(m.scale == 0 or {m.a_key, m.b_key} & values.zeros for m in layout.modules):
         warnings.append("the adapter changes nothing; was it saved before it was trained?")
-    hints = gather_hints(config or {}, header.metadata, _read_card(guarded, weights.parent))
+    cards = [_read_card(guarded, folder) for folder in _folders_with_cards(weights)]
+    hints = gather_hints(config or {}, header.metadata, cards)
     return ScannedAdapter(
         location=weights,
         digest=content_digest(hasher.sha256(), config_file, alpha),
@@ -88,6 +89,13 @@ def _read_config(storage: GuardedStorage, folder: Location) -> bytes | None:
             return reader.read(MAX_CONFIG_SIZE + 1)
     except SourceNotFoundError:
         return None
+
+
+def _folders_with_cards(weights: Location) -> list[Location]:
+    # A Hub repository's own card covers its subfolders.
+    if weights.scheme is Scheme.HF and weights.parent.key:
+        return [replace(weights, key=""), weights.parent]
+    return [weights.parent]
 
 
 def _read_card(storage: GuardedStorage, folder: Location) -> bytes:

@@ -1,18 +1,18 @@
 """The dialect of ComfyUI and ai-toolkit: `diffusion_model.M.lora_A.weight`, maybe with alphas."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from lorafleet.formats.diffusers import header_alpha_scales
+from lorafleet.formats import diffusers
 from lorafleet.formats.header import Header
-from lorafleet.formats.pairs import DOWN_UP, LORA_A_B, SCALARS, Spelling, pair_up
 from lorafleet.formats.reading import Reading
 
 DIALECT = "comfyui"
 PREFIX = re.compile(r"(model\.)?diffusion_model\.|text_encoders\.")
 
-_SPELLING: Spelling = {**LORA_A_B, **DOWN_UP, **SCALARS, ".lora_A": "a", ".lora_B": "b"}
 
-
-def read(header: Header, alpha: float | None) -> Reading:
-    pairs = pair_up(header.tensors.values(), _SPELLING)
-    return Reading(DIALECT, header, pairs, header_alpha_scales(header, pairs, alpha))
+def read(header: Header, config: Mapping[str, Any] | None, alpha: float | None) -> Reading:
+    """Keys end as in diffusers. Names are those of the original model, not of diffusers' port."""
+    return replace(diffusers.read(header, config, alpha), dialect=DIALECT)

@@ -6,6 +6,7 @@ from lorafleet.errors import UnusableFileError
 from lorafleet.formats import comfyui, diffusers, features, kohya, lora_config, mlx, peft
 from lorafleet.formats.config import is_mlx
 from lorafleet.formats.header import Header
+from lorafleet.formats.pairs import SCALARS
 from lorafleet.formats.reading import Reading
 from lorafleet.manifest import CONFIG_FILE
 
@@ -17,7 +18,11 @@ _SHARDED_SAVE = (
 
 def takes_config(header: Header) -> bool:
     """Whether a config file beside these weights is part of the adapter."""
-    return diffusers.METADATA_KEY not in header.metadata and not _self_contained(header)
+    if any(key.startswith(peft.PREFIX) for key in header.tensors):
+        return True
+    if diffusers.METADATA_KEY in header.metadata or any(map(kohya.PREFIX.match, header.tensors)):
+        return False
+    return not any(key.endswith(tuple(SCALARS)) for key in header.tensors)
 
 
 def read_adapter(header: Header, config: dict[str, Any] | None, alpha: float | None) -> Reading:
@@ -36,21 +41,15 @@ def read_adapter(header: Header, config: dict[str, Any] | None, alpha: float | N
         )
     if in_mlx_spelling:
         return mlx.read(header, config, alpha)
-    if diffusers.METADATA_KEY in header.metadata:
-        return diffusers.read(header, None, alpha)
+    if any(key.startswith(peft.PREFIX) for key in keys):
+        return peft.read(header, config, alpha)
     if any(map(kohya.PREFIX.match, keys)):
         return kohya.read(header)
     if any(map(comfyui.PREFIX.match, keys)):
-        return comfyui.read(header, alpha)
-    if any(key.startswith(peft.PREFIX) for key in keys):
-        return peft.read(header, config, alpha)
+        return comfyui.read(header, config, alpha)
     if config is not None and not any(map(diffusers.COMPONENT.match, keys)):
-        return peft.read(header, config, alpha)
+        return peft.read(header, config, alpha)  # Saved from a state dict, without the prefix.
     return diffusers.read(header, config, alpha)
-
-
-def _self_contained(header: Header) -> bool:
-    return any(kohya.PREFIX.match(key) or comfyui.PREFIX.match(key) for key in header.tensors)
 
 
 def _check_is_adapter(header: Header, config: dict[str, Any] | None) -> None:

@@ -16,7 +16,7 @@ from lorafleet.refs import quoted
 
 DIALECT = "diffusers"
 METADATA_KEY = "lora_adapter_metadata"
-COMPONENT = re.compile(r"(unet|transformer|text_encoder)(_[0-9])?\.")
+COMPONENT = re.compile(r"(unet|transformer|text_encoder|diffusion_model)(_[0-9])?\.")
 
 _SPELLING: Spelling = {
     **LORA_A_B, **DOWN_UP, **SCALARS,
@@ -35,28 +35,26 @@ def read(header: Header, config: Mapping[str, Any] | None, alpha: float | None) 
         lora_config.check_options(config, header.tensors)
     pairs = _pairs(header)
     if config is not None:
-        note = f"the scale comes from {CONFIG_FILE}, which diffusers itself would not read"
-        scales: dict[str, Scale] = {}
-        for prefix, group in _by_component(pairs).items():
-            scales |= lora_config.scales(config, group, alpha, prefix=prefix)
+        scales = _scales({"": config}, pairs, alpha)
+        note = f"the scale comes from {CONFIG_FILE}, which diffusers and ComfyUI would not read"
         return Reading(DIALECT, header, pairs, scales, notes=(note,))
-    return Reading(DIALECT, header, pairs, header_alpha_scales(header, pairs, alpha))
-
-
-def header_alpha_scales(
-    header: Header, pairs: Sequence[Pair], alpha: float | None
-) -> dict[str, Scale]:
-    """The scales that a bare `alpha` in the metadata gives to modules without their own."""
     key = next((key for key in ("alpha", "lora_alpha") if key in header.metadata), None)
-    if key is None or alpha is not None:
-        return {}
+    without_alpha = [pair for pair in pairs if not pair.alpha_key]
+    if key is None or alpha is not None or not without_alpha:
+        return Reading(DIALECT, header, pairs)
+    stated = _metadata_number(header, key)
+    scales = {pair.name: Scale(stated, pair.rank) for pair in without_alpha}
+    note = f"the scale comes from the header's {key}, {stated:g}, which most loaders do not read"
+    return Reading(DIALECT, header, pairs, scales, notes=(note,))
+
+
+def _metadata_number(header: Header, key: str) -> float:
     try:
-        stated = lora_config.number(f"the header's {key}", float(header.metadata[key]))
+        return lora_config.number(f"the header's {key}", float(header.metadata[key]))
     except ValueError:
         raise UnusableFileError(
             f"the header's {key} is {quoted(header.metadata[key])}, not a number; give `alpha`"
         ) from None
-    return {pair.name: Scale(stated, pair.rank) for pair in pairs if not pair.alpha_key}
 
 
 def _read_with_metadata(header: Header, alpha: float | None) -> Reading:
@@ -69,20 +67,23 @@ def _read_with_metadata(header: Header, alpha: float | None) -> Reading:
     for config in configs.values():
         lora_config.check_options(config, header.tensors)
     pairs = _pairs(header)
-    scales: dict[str, Scale] = {}
-    for component, group in _by_component(pairs, [*configs]).items():
-        if found := configs.get(component) or configs.get(""):
-            scales |= lora_config.scales(found, group, alpha, prefix=component)
-    return Reading(DIALECT, header, pairs, scales)
+    return Reading(DIALECT, header, pairs, _scales(configs, pairs, alpha))
 
 
-def _by_component(pairs: Sequence[Pair], named: Sequence[str] = ()) -> dict[str, list[Pair]]:
+def _scales(
+    configs: Mapping[str, Mapping[str, Any]], pairs: Sequence[Pair], alpha: float | None
+) -> dict[str, Scale]:
+    """`configs` is keyed by a component's prefix, or by "" for a config that serves them all."""
     groups: dict[str, list[Pair]] = {}
     for pair in pairs:
         first = pair.name.partition(".")[0] + "."
-        known = first in named or COMPONENT.fullmatch(first)
-        groups.setdefault(first if known else "", []).append(pair)
-    return groups
+        is_component = first in configs or COMPONENT.fullmatch(first)
+        groups.setdefault(first if is_component else "", []).append(pair)
+    scales: dict[str, Scale] = {}
+    for component, group in groups.items():
+        if config := configs.get(component) or configs.get(""):
+            scales |= lora_config.scales(config, group, alpha, prefix=component)
+    return scales
 
 
 def _pairs(header: Header) -> list[Pair]:

@@ -1,7 +1,8 @@
 """Gathers what an adapter says about itself that does not change its effect."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,15 @@ import yaml
 #: Only this much of a model card is read; its front matter comes first.
 MAX_CARD_SIZE = 64 * 1024
 
+_MAX_FIELD_LENGTH = 4096
+_MAX_BRACKETS = 16
 _MAX_TEXT_LENGTH = 256
 _MAX_TRIGGER_WORDS = 32
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
+_FIELD = re.compile(
+    r"^(?P<name>base_model|instance_prompt|license|license_name)[ \t]*:.*(\n(?!\w).*)*",
+    re.MULTILINE,
+)
 _MODEL_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # `models/llama` and `out/checkpoint-500` have the form of an id, but are relative paths.
 _PATH_LIKE = re.compile(
@@ -31,8 +38,11 @@ class Hints:
     trigger_words: tuple[str, ...]
 
 
-def gather_hints(config: Mapping[str, Any], metadata: Mapping[str, str], card: bytes) -> Hints:
-    front = _front_matter(card)
+def gather_hints(
+    config: Mapping[str, Any], metadata: Mapping[str, str], cards: Iterable[bytes]
+) -> Hints:
+    """`cards` are model cards; the later ones override the earlier."""
+    front = {key: value for card in cards for key, value in _front_matter(card).items() if value}
     bases = _texts(
         config.get("base_model_name_or_path"),
         config.get("model"),
@@ -60,14 +70,18 @@ def _license(front: Mapping[str, Any], metadata: Mapping[str, str]) -> str:
     return " AND ".join(licenses or named or _texts(metadata.get("modelspec.license")))
 
 
-def _front_matter(card: bytes) -> Mapping[str, Any]:
+def _front_matter(card: bytes) -> dict[str, Any]:
+    """Parse only the fields of interest, one by one, so that a slip in another loses nothing."""
     match = _FRONT_MATTER.match(card.decode("utf-8-sig", errors="replace"))
-    try:
-        # The base loader builds only strings, lists and dicts.
-        front = yaml.load(match[1], yaml.BaseLoader) if match else None
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
-        return {}
-    return front if isinstance(front, dict) else {}
+    blocks = {field["name"]: field[0] for field in _FIELD.finditer(match[1] if match else "")}
+    front: dict[str, Any] = {}
+    for block in blocks.values():
+        # PyYAML is slow on long or deeply nested text. Its base loader builds no objects.
+        if len(block) <= _MAX_FIELD_LENGTH and sum(map(block.count, "[{")) <= _MAX_BRACKETS:
+            with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
+                parsed = yaml.load(block, yaml.BaseLoader)
+                front |= parsed if isinstance(parsed, dict) else {}
+    return front
 
 
 def _texts(*values: object) -> list[str]:

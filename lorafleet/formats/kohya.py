@@ -5,6 +5,7 @@ import re
 from lorafleet.formats.header import Header
 from lorafleet.formats.pairs import DOWN_UP, LORA_A_B, SCALARS, pair_up
 from lorafleet.formats.reading import Reading
+from lorafleet.refs import quoted
 
 DIALECT = "kohya"
 PREFIX = re.compile(r"(lora|lycoris)_[^.]+\.")
@@ -13,4 +14,9 @@ PREFIX = re.compile(r"(lora|lycoris)_[^.]+\.")
 def read(header: Header) -> Reading:
     """Names keep their underscores: only a model can tell which of them were dots."""
     pairs = pair_up(header.tensors.values(), {**DOWN_UP, **LORA_A_B, **SCALARS})
+    trained_with = header.metadata.get("ss_network_alpha")
+    if trained_with and not all(pair.alpha_key for pair in pairs):
+        # Loaders never read this, and merging or resizing leaves it stale.
+        note = f"the header's ss_network_alpha, {quoted(trained_with)}, is not applied"
+        return Reading(DIALECT, header, pairs, notes=(note,))
     return Reading(DIALECT, header, pairs)

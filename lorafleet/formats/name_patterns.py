@@ -44,7 +44,7 @@ class NamePatterns:
         if _PLAIN.fullmatch(key):
             return None
         self._check_time()
-        # Compiling unrolls counted repeats, and has no timeout.
+        # Compiling unrolls repeats, and has no timeout.
         if len(key) > MAX_PATTERN_LENGTH or _repeats(key) > _MAX_REPEATS:
             raise self._refusal(key, "is too large")
         if _NOT_PORTABLE.search(_COUNTED_REPEAT.sub("", key)):
@@ -74,7 +74,9 @@ class NamePatterns:
 
 
 def _repeats(key: str) -> int:
-    return math.prod(int(count or 0) + 1 for count in _COUNTED_REPEAT.findall(key))
+    """An upper bound on how many times compiling copies any part of the pattern."""
+    counts = [int(count or 0) for count in _COUNTED_REPEAT.findall(key)] + [1] * key.count(")+")
+    return math.prod(count + 1 for count in counts)
 
 
 def _ends_like(name: str, key: str) -> bool:

@@ -74,7 +74,12 @@ class Reading:
             )
         stated = self.scales.get(pair.name, Scale(pair.rank, pair.rank))
         if alpha is None:
-            alpha = self._own_alpha(pair, scalars) if pair.alpha_key else stated.alpha
+            alpha = _own_alpha(pair.alpha_key, scalars) if pair.alpha_key else stated.alpha
+            if pair.name in self.scales and not math.isclose(alpha, stated.alpha):
+                raise UnusableFileError(
+                    f"the file gives {quoted(pair.name)} alpha {alpha:g} in a tensor and "
+                    f"{stated.alpha:g} in its metadata; give the intended value as `alpha`"
+                )
         scale = alpha / stated.divisor
         if not abs(scale) < _MAX_SCALE:
             raise UnusableFileError(f"the scale of {quoted(pair.name)}, {scale:g}, is too large")
@@ -82,18 +87,11 @@ class Reading:
             pair.name, pair.kind, pair.a.key, pair.b.key, pair.rank, scale, pair.transposed
         )
 
-    def _own_alpha(self, pair: Pair, scalars: Mapping[str, float]) -> float:
-        key = pair.alpha_key or ""
-        alpha = scalars[key]
-        if alpha == 0:
-            raise UnusableFileError(
-                f"{quoted(key)} is 0, which kohya's scripts read as scale 1 and ComfyUI as "
-                "scale 0; give the intended value as `alpha`"
-            )
-        stated = self.scales.get(pair.name)
-        if stated and not math.isclose(stated.alpha / stated.divisor, alpha / pair.rank):
-            raise UnusableFileError(
-                f"{quoted(key)} and the adapter's config give different scales; "
-                "give the intended value as `alpha`"
-            )
-        return stated.alpha if stated else alpha
+
+def _own_alpha(key: str, scalars: Mapping[str, float]) -> float:
+    if scalars[key] == 0:
+        raise UnusableFileError(
+            f"{quoted(key)} is 0, which kohya's scripts read as scale 1 and ComfyUI as scale 0; "
+            "give the intended value as `alpha`"
+        )
+    return scalars[key]
