@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lorafleet.errors import (
     AccessDeniedError,
@@ -12,7 +13,7 @@ from lorafleet.errors import (
 from lorafleet.formats import impostors
 from lorafleet.formats.pairs import natural_order
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
-from lorafleet.storage import Listing, Location
+from lorafleet.storage import Listing, Location, parse_location
 from lorafleet.storage.guarded import GuardedStorage
 from lorafleet.storage.suggestions import not_found
 
@@ -21,9 +22,12 @@ _MLX_WEIGHTS = "adapters.safetensors"
 _MLX_CHECKPOINT = re.compile(r"[0-9]+_adapters\.safetensors")
 _CHECKPOINT = re.compile(r"checkpoint[-_][0-9]+")
 _SHARD = re.compile(r".*-[0-9]{5}-of-(?!00001)[0-9]{5}\.safetensors")
-_FULL_MODEL = re.compile(r"(model|(diffusion_)?pytorch_model|consolidated)([.-].*)?\.safetensors")
+_FULL_MODEL = re.compile(
+    r"(model|(diffusion_)?pytorch_model|consolidated)([-_][0-9]+(-of-[0-9]+)?|\.\w+)?\.safetensors"
+)
 _TRAINER_STATE = re.compile(
-    r"\.|optimizer|scheduler|scaler|rng_state|random_states|training_args|global_step"
+    r"\..*|global_step[0-9]+"
+    r"|(optimizer|scheduler|scaler|rng_state|random_states|training_args)(_[0-9]+)?\.\w+"
 )
 
 
@@ -39,18 +43,20 @@ def find_weights(storage: GuardedStorage, source: Location) -> Location:
         listing = storage.list(source)
     except AccessDeniedError:
         # Credentials often allow reading but not listing.
-        if _is_file(storage, source / WEIGHTS_FILE):
-            return source / WEIGHTS_FILE
+        for file in (source / WEIGHTS_FILE, source):
+            with suppress(AccessDeniedError):
+                if _is_file(storage, file):
+                    return _checked(file)
         raise
     if listing:
-        return _checked(choose_weights(source, listing))
+        return _checked(_choose(source, listing))
     if _is_file(storage, source):
         return _checked(source)
     raise not_found(storage, source)
 
 
-def choose_weights(folder: Location, listing: Listing) -> Location:
-    files = [name for name in listing.files if not _TRAINER_STATE.match(name)]
+def _choose(folder: Location, listing: Listing) -> Location:
+    files = [name for name in listing.files if not _TRAINER_STATE.fullmatch(name)]
     if WEIGHTS_FILE in files:
         return folder / WEIGHTS_FILE
     weights = [name for name in files if name.lower().endswith(".safetensors")]
@@ -80,7 +86,7 @@ def _no_weights(folder: Location, files: Sequence[str], folders: Sequence[str]) 
         return UnusableFileError(
             f"{folder} holds {CONFIG_FILE} but no weights; put {WEIGHTS_FILE} beside it"
         )
-    inner = [name for name in folders if not _TRAINER_STATE.match(name)]
+    inner = [name for name in folders if not _TRAINER_STATE.fullmatch(name)]
     advice = f"add one of its folders to the source: {_choices(inner)}"
     return SourceNotFoundError(
         f"{folder} holds no .safetensors file; "
@@ -97,7 +103,8 @@ def _checked(file: Location) -> Location:
             f"{file} is one shard of a full model or of a split adapter; "
             "give an adapter that is saved as one file"
         )
-    return file
+    # Agents get the location as text, and a listing can hold names that a URI cannot.
+    return parse_location(str(file))
 
 
 def _is_file(storage: GuardedStorage, location: Location) -> bool:
@@ -111,6 +118,5 @@ def _is_file(storage: GuardedStorage, location: Location) -> bool:
 def _choices(names: Sequence[str]) -> str:
     ordered = sorted(names, key=natural_order)
     hidden = len(ordered) - _MAX_CHOICES_SHOWN
-    return (f"{hidden:,} others, then " if hidden > 0 else "") + ", ".join(
-        ordered[-_MAX_CHOICES_SHOWN:]
-    )
+    earlier = f"{hidden:,} others, then " if hidden > 0 else ""
+    return earlier + ", ".join(ordered[-_MAX_CHOICES_SHOWN:])

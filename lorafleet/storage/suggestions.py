@@ -23,7 +23,8 @@ def not_found(storage: GuardedStorage, location: Location) -> SourceNotFoundErro
         message += ", which has an empty segment (is a variable unset?)"
     for spelling in _spellings(location):
         with suppress(LorafleetError):
-            if found := _nearest(storage, spelling, _MAX_LEVELS_UP):
+            found = _nearest(storage, spelling, _MAX_LEVELS_UP)
+            if found and found != location:
                 storage.permit(found)
                 return SourceNotFoundError(f"{message}; did you mean {found}?")
     return SourceNotFoundError(f"{message}; check the spelling, and that the upload has finished")

@@ -20,7 +20,8 @@ _OTHER_CLOUDS = {
 }
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)")
 _BROKEN_SCHEME = re.compile(r"(s3[an]?|hf)(?::/*|;?//|:\\+)(.+)", re.IGNORECASE)
-_CREDENTIALS = re.compile(r"^(\w+:?/+)?[^/@]*:(?!/)[^@]*@|(?<=://)[^/@]*@")
+# `token@` or `id:secret@` after a scheme, a mistyped one or none. A secret can hold slashes.
+_CREDENTIALS = re.compile(r"((?<=[:/]/)[^/@]*:[^@]*|(?<=://)[^/@]*|^[^/@:]*:(?!/)[^@]*)@")
 _S3_ARN = re.compile(r"arn:aws[a-z-]*:s3:::(.+)")
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-](?:dualstack\.)?[a-z0-9-]+)?\.amazonaws\.com(?:\.cn)?")
 _CONSOLE_PATH = re.compile(r"/s3/(?:buckets|object)/([^/]+)/?")
@@ -56,6 +57,8 @@ def unexpanded(key: str) -> str | None:
 def _checked(text: str) -> str:
     if len(text) > MAX_URI_LENGTH:
         raise InvalidArgumentError(f"the source is longer than {MAX_URI_LENGTH} characters")
+    if text.endswith(" "):
+        raise _refusal(text, "its last name ends in a space; drop the space, or rename it")
     if not text.isprintable():
         raise _refusal(text, "it holds a control or invisible character; type it again")
     return text
@@ -187,7 +190,7 @@ def _aws_path(host: str, url: SplitResult) -> str | None:
 
 
 def _shown(text: str) -> str:
-    return quoted(_CREDENTIALS.sub(r"\1…@", text))
+    return quoted(_CREDENTIALS.sub("…@", text))
 
 
 def _refusal(text: str, reason: str) -> InvalidArgumentError:
