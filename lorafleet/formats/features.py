@@ -41,7 +41,7 @@ TUCKER = Feature("LoCon's Tucker decomposition", "has a third factor", keys=r"\.
 KASA = Feature("KaSA", "truncates the base weights", keys=r"\.lora_diag")
 OTHER_METHOD = Feature(
     "a method other than LoRA",
-    "is not a product of two matrices",
+    "lorafleet cannot apply",
     keys=r"\.(ia3_l|vera_|b?oft_)|prompt_embeddings",
 )
 LORA_BIAS = Feature(

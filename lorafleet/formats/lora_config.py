@@ -97,9 +97,9 @@ def shown(value: object) -> str:
 
 
 def _unsupported(config: Mapping[str, Any]) -> tuple[str, features.Feature] | None:
-    method = config.get("peft_type") or "LORA"
+    method = str(config.get("peft_type") or "LORA").strip().upper()
     if method != "LORA":
-        return "peft_type", _OTHER_METHODS.get(str(method), features.OTHER_METHOD)
+        return "peft_type", _OTHER_METHODS.get(method, features.OTHER_METHOD)
     for option, feature in _REFUSED.items():
         # An empty sub-config, unlike other empty values, turns its feature on with defaults.
         if config.get(option) or (config.get(option) == {} and option.endswith("_config")):

@@ -224,6 +224,11 @@ def test_unknown_option_that_is_unset_is_ignored(tmp_path, unset):
     assert scales(adapter) == {"layers.0.q_proj": 2}
 
 
+def test_method_typed_in_another_case_is_still_lora(tmp_path):
+    adapter = scanned(save(tmp_path, config=CONFIG | {"peft_type": " LoRA"}))
+    assert scales(adapter) == {"layers.0.q_proj": 2}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_by_a_windows_editor_is_read_and_kept_as_it_is(tmp_path, encoding):
     raw = json.dumps(CONFIG, indent=2).replace("\n", "\r\n").encode(encoding)
