@@ -1,1 +1,22 @@
 """A LoRA adapter registry and GPU cache."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from lorafleet.errors import LorafleetError
+
+if TYPE_CHECKING:
+    from lorafleet.agent_client import AgentClient
+    from lorafleet.client import Client
+    from lorafleet.lease import Lease
+
+__all__ = ["AgentClient", "Client", "Lease", "LorafleetError"]
+
+_MODULES = {"AgentClient": "agent_client", "Client": "client", "Lease": "lease"}
+
+
+def __getattr__(name: str) -> object:
+    # On demand, so that the loader process and the file readers start without gRPC.
+    if name in _MODULES:
+        return getattr(import_module(f"lorafleet.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

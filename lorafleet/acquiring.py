@@ -19,13 +19,15 @@ Stack = Iterable[str | tuple[str, float | None] | Selection]
 class Request:
     """An acquire that is under way. It ends once: granted, failed or abandoned."""
 
-    def __init__(self) -> None:
-        #: Set by the source. Ends the request with an error that says what it was waiting for.
-        self.expire: Callable[[], None] = lambda: None
-        #: Set by the source. Stops the work for a request that nobody waits for any more.
-        self.cancel: Callable[[], None] = lambda: None
+    def __init__(self, expire: Callable[[], None], cancel: Callable[[], None]) -> None:
+        """`expire` ends the request soon, with an error that says what it was waiting for.
+
+        `cancel` stops the work for it.
+        """
+        self._expire: Callable[[], None] | None = expire
+        self._cancel: Callable[[], None] | None = cancel
         self._lock = threading.Lock()
-        self._ended = False
+        self.has_ended = False
         self._leases: Sequence[Lease] = ()
         self._error: LorafleetError | None = None
         self._on_end: Callable[[], object] | None = None
@@ -35,18 +37,23 @@ class Request:
             LeaseStack(leases).release()
 
     def fail(self, error: LorafleetError) -> None:
-        self._end((), error)
+        self._end((), error.with_traceback(None))
+
+    def expire(self) -> None:
+        if expire := self._expire:
+            expire()
 
     def abandon(self) -> None:
         """Give the request up, whatever its state, and free all that it holds."""
-        self._end((), None)
-        self.cancel()
+        cancel = self._cancel
+        if self._end((), None) and cancel:
+            cancel()
         LeaseStack(self._leases).release()
 
     def when_ended(self, callback: Callable[[], object]) -> None:
         """Call back once, on the thread that ends the request, or now if it has ended."""
         with self._lock:
-            if not self._ended:
+            if not self.has_ended:
                 self._on_end = callback
                 return
         callback()
@@ -60,10 +67,11 @@ class Request:
 
     def _end(self, leases: Sequence[Lease], error: LorafleetError | None) -> bool:
         with self._lock:
-            if self._ended:
+            if self.has_ended:
                 return False
-            self._ended, self._leases, self._error = True, leases, error
+            self.has_ended, self._leases, self._error = True, leases, error
             callback, self._on_end = self._on_end, None
+            self._expire = self._cancel = None  # they refer back to us, and would delay freeing
         if callback:
             callback()
         return True
@@ -132,7 +140,7 @@ class LeaseSource(ABC):
             with suppress(RuntimeError):  # the loop was closed meanwhile
                 loop.call_soon_threadsafe(ended.set)
 
-        timer = None if timeout is None else loop.call_later(timeout, lambda: request.expire())
+        timer = None if timeout is None else loop.call_later(timeout, request.expire)
         try:
             request.when_ended(wake)
             await ended.wait()

@@ -76,7 +76,7 @@ def parse_ref(text: str) -> Ref:
             raise InvalidArgumentError(f"a version number follows a colon: write {name}:{digest}")
         if not _DIGEST.fullmatch(digest):
             raise InvalidArgumentError(
-                f"{quoted(digest)} is not a digest; write {name}@sha256: and 64 lowercase hex digits"
+                f"{quoted(digest)} is not a digest; write {name}@sha256: and 64 hex digits (0-f)"
             )
         return Ref(name, digest=digest)
     name, colon, selector = text.partition(":")

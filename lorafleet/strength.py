@@ -46,15 +46,25 @@ class StrengthRange:
 
     def choose(self, name: str, strength: object) -> float:
         """The strength to apply for a request. Only None means the default; 0 is a strength."""
-        if strength is None:
+        number = as_number(name, strength)
+        if number is None:
             return self.default
-        if isinstance(strength, bool) or not isinstance(strength, float | int | Real):
-            raise StrengthError(f"{name} takes a strength from {self}; got {strength!r:.40}")
-        if not self.minimum <= strength <= self.maximum:  # NaN fails this too
-            raise StrengthError(f"{name} takes a strength from {self}; got {plain(strength):.40}")
+        if not self.minimum <= number <= self.maximum:  # NaN fails this too
+            raise StrengthError(f"{name} takes a strength from {self}; got {plain(number)}")
+        return number
+
+
+def as_number(name: str, strength: object) -> float | None:
+    if strength is None or type(strength) is float:
+        return strength
+    if isinstance(strength, bool) or not isinstance(strength, Real):
+        raise StrengthError(f"the strength for {name} must be a number; got {strength!r:.40}")
+    try:
         return float(strength)
+    except OverflowError:
+        return math.inf
 
 
-def plain(number: float | Real) -> str:
+def plain(number: float) -> str:
     """A number with every digit that it needs, but no `.0`."""
     return str(number).removesuffix(".0")

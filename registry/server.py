@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import grpc
@@ -35,9 +36,12 @@ _SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
 
 @asynccontextmanager
 async def serving(
-    listen: str, database_url: str, allowed_sources: Sequence[str] = ()
+    listen: str, database_url: str, allowed_sources: Sequence[str] = (), grace: float = 1.0
 ) -> AsyncIterator[str]:
-    """Serve on the running event loop while the block runs. Yields the bound address."""
+    """Serve on the running event loop while the block runs. Yields the bound address.
+
+    At the end, calls that are under way get `grace` seconds to finish.
+    """
     host, _ = split_address(listen)
     rules = SourceRules(allowed_sources, loopback_only=_is_loopback(host))
     if not _is_loopback(host):
@@ -67,10 +71,14 @@ async def serving(
         reflection.enable_server_reflection(names, server)
         address = f"{host}:{_bind(server, listen)}"
         await server.start()
-        stack.push_async_callback(server.stop, grace=1)
+        stack.push_async_callback(server.stop, grace)
         stack.callback(asyncio.create_task(_poll(feed, health_service)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
         yield address
+
+
+def sqlite_url(path: Path) -> str:
+    return sa.URL.create("sqlite", database=str(path)).render_as_string()
 
 
 async def _migrate(database: Database) -> None:

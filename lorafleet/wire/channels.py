@@ -1,6 +1,8 @@
-"""The gRPC settings on which clients and the registry must agree."""
+"""The gRPC settings on which clients and servers must agree."""
 
 import os
+from pathlib import Path
+from urllib.parse import quote
 
 import grpc
 
@@ -13,8 +15,11 @@ DEFAULT_REGISTRY = "127.0.0.1:50051"
 #: Says who is calling, for the event log. It is the caller's own claim.
 USER_HEADER = "lorafleet-user"
 
+_LONGEST_SOCKET_PATH = 107
+_LARGE_MESSAGES = ("grpc.max_receive_message_length", 64 * MIB)
+
 _SHARED = [
-    ("grpc.max_receive_message_length", 64 * MIB),
+    _LARGE_MESSAGES,
     # Pings find a peer that went silent without closing its connection.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -30,8 +35,7 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
 ]
 
-_CLIENT_OPTIONS = [
-    *_SHARED,
+_REDIAL = [
     # A new channel then dials at once, whatever backoff an earlier one had reached.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -54,4 +58,19 @@ def split_address(address: str) -> tuple[str, int]:
 
 def open_channel(address: str) -> grpc.Channel:
     split_address(address)
-    return grpc.insecure_channel(address, _CLIENT_OPTIONS)
+    return grpc.insecure_channel(address, [*_SHARED, *_REDIAL])
+
+
+def socket_target(path: Path) -> str:
+    absolute = os.fsencode(path.absolute())
+    if len(absolute) > _LONGEST_SOCKET_PATH:
+        raise InvalidArgumentError(
+            f"a socket's path takes {_LONGEST_SOCKET_PATH} bytes at most, "
+            f"and {path.absolute()} has {len(absolute)}; choose a shorter one"
+        )
+    return f"unix:{quote(absolute)}"
+
+
+def open_socket_channel(target: str) -> grpc.Channel:
+    """No pings: a paused engine keeps its leases, and the kernel tells of a dead one."""
+    return grpc.insecure_channel(target, [_LARGE_MESSAGES, *_REDIAL])

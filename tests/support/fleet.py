@@ -1,1 +1,118 @@
-"""Fixtures for a running registry with its agents."""
+"""Fixtures that run a real registry and real agents inside the test's process."""
+
+import asyncio
+import shutil
+import tempfile
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from lorafleet import Client
+from tests.support.adapters import write_adapter
+
+
+class RegistryThread:
+    """A registry on a loopback port. `start` after `stop` brings it back on the same one."""
+
+    def __init__(self, database_url, address="127.0.0.1:0", **options):
+        self.database_url = database_url
+        self.address = address
+        self._options = options
+        self._thread = None
+
+    def start(self):
+        started = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(started),))
+        self._thread.start()
+        self.address = started.result()
+        return self
+
+    def stop(self):
+        if self._thread and self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stopping.set)
+            self._thread.join()
+
+    async def _serve(self, started):
+        from lorafleet.registry.server import serving
+
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        try:
+            async with serving(self.address, self.database_url, grace=0, **self._options) as bound:
+                started.set_result(bound)
+                await self._stopping.wait()
+        except Exception as error:
+            started.set_exception(error)
+
+    __enter__ = start
+
+    def __exit__(self, *exc_info):
+        self.stop()
+
+
+@pytest.fixture
+def registry_database(tmp_path):
+    """SQLite. The registry's own tests override this, to run on Postgres too."""
+    return f"sqlite:///{tmp_path / 'registry.db'}"
+
+
+@pytest.fixture
+def registry(registry_database):
+    with RegistryThread(registry_database) as running:
+        yield running
+
+
+@pytest.fixture
+def client(registry):
+    with Client(registry.address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def publish(client, tmp_path):
+    """Registers a new local adapter, with content of its own, and returns the version."""
+    seeds = count(1)
+
+    def register(name, *, width=64, modules=2, rank=4, **fields):
+        seed = next(seeds)
+        folder = tmp_path / "adapters" / str(seed)
+        write_adapter(folder, seed=seed, width=width, modules=modules, rank=rank)
+        return client.register(name, folder, **fields).version
+
+    return register
+
+
+@pytest.fixture
+def host_dir():
+    """A short path, so that a socket fits in it too."""
+    folder = Path(tempfile.mkdtemp(prefix="lorafleet-test-", dir="/dev/shm"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def start_agent(registry, host_dir):
+    """Starts a CPU agent on the test's registry. Keywords override the `Agent`'s settings."""
+    from lorafleet.worker_agent import Agent
+
+    with ExitStack() as agents:
+
+        def start(**settings):
+            defaults = {
+                "registry": registry.address,
+                "name": "gpu-0",
+                "device": "cpu",
+                "device_memory": "16MiB",
+                "host_dir": host_dir,
+            }
+            return agents.enter_context(Agent(**defaults | settings))
+
+        yield start
+
+
+@pytest.fixture
+def agent(start_agent):
+    return start_agent()

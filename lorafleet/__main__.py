@@ -1,0 +1,5 @@
+"""Makes `python -m lorafleet` the same as `lorafleet`."""
+
+from lorafleet.cli import main
+
+main()

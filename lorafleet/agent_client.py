@@ -1,0 +1,63 @@
+"""The client of an agent that runs beside the engine, in a process of its own."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from lorafleet.acquiring import LeaseSource, Request
+from lorafleet.attachment import Attachment
+from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.lease import Lease, Selection
+from lorafleet.wire.channels import socket_target
+
+
+class AgentClient(LeaseSource):
+    """Leases adapters from `lorafleet agent --socket`, copying nothing. Thread-safe.
+
+    It connects at the first request, and again after the agent restarts. A request made while the
+    agent is away waits for it, until the request's timeout. Leases end with the connection.
+
+    Args:
+        socket: The agent's Unix socket. Its host tier must be visible here, under the same path.
+        device_tensors: Map the agent's GPU memory by CUDA IPC. Such tensors are valid until the
+            client is closed or the agent ends. By default tensors are on the CPU, mapped from the
+            host tier.
+    """
+
+    def __init__(self, socket: str | os.PathLike[str], *, device_tensors: bool = False) -> None:
+        self._path = Path(socket).absolute()
+        self._target = socket_target(self._path)
+        self._device_tensors = device_tensors
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._attachment: Attachment | None = None
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Disconnect, which ends every lease."""
+        with self._lock:
+            self._is_closed = True
+            attachment, self._attachment = self._attachment, None
+        if attachment and os.getpid() == self._pid:
+            attachment.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        if os.getpid() != self._pid:
+            raise PreconditionError(
+                "an AgentClient does not survive a fork; make it in the process that uses it"
+            )
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError("this AgentClient is closed")
+            if self._attachment is None or self._attachment.has_ended:
+                self._attachment = Attachment(self._path, self._target, self._device_tensors)
+            attachment = self._attachment
+        return attachment.request(selections)

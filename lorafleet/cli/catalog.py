@@ -1,0 +1,183 @@
+"""The commands on whole adapters."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from lorafleet.catalog import Adapter, Registration, Version
+from lorafleet.cli import options, output
+from lorafleet.client import Client
+from lorafleet.sizes import format_size
+from lorafleet.strength import plain
+from lorafleet.wire.channels import DEFAULT_REGISTRY
+
+DefaultStrength = Annotated[
+    float | None, typer.Option(help="For requests that give none; 1 for a new adapter.")
+]
+MinStrength = Annotated[float | None, typer.Option(help="The lowest allowed; 0 for a new adapter.")]
+MaxStrength = Annotated[float | None, typer.Option(help="The highest allowed; 2 for a new one.")]
+
+
+def register(
+    name: options.Name,
+    uri: Annotated[str, typer.Argument(help="Its folder or weights file: a URI or a path.")],
+    license: Annotated[str, typer.Option(help="By default, what the files say.")] = "",
+    base_model: Annotated[str, typer.Option(help="By default, what the files say.")] = "",
+    source_url: Annotated[str, typer.Option(help="A page about where it came from.")] = "",
+    description: Annotated[str, typer.Option(help="Free text for people.")] = "",
+    label: options.Labels = None,
+    default_strength: DefaultStrength = None,
+    min_strength: MinStrength = None,
+    max_strength: MaxStrength = None,
+    alpha: Annotated[float | None, typer.Option(help="In place of the files' own alpha.")] = None,
+    stage: Annotated[bool, typer.Option("--stage", help="Move no alias.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "--validate-only", help="Check it, but store nothing.")
+    ] = False,
+    registry: options.Registry = DEFAULT_REGISTRY,
+    as_json: options.Json = False,
+) -> None:
+    """Check an adapter's files, and record them as its next version."""
+    with Client(registry) as client:
+        done = client.register(
+            name,
+            uri,
+            license=license,
+            base_model=base_model,
+            source_url=source_url,
+            description=description,
+            labels=options.parse_labels(label),
+            default_strength=default_strength,
+            min_strength=min_strength,
+            max_strength=max_strength,
+            alpha=alpha,
+            stage=stage,
+            validate_only=dry_run,
+        )
+    print_registration(done, dry_run=dry_run, as_json=as_json)
+
+
+def list_adapters(
+    registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False
+) -> None:
+    """List the adapters."""
+    with Client(registry) as client:
+        adapters = client.adapters()
+    if as_json:
+        output.print_json(adapters)
+        return
+    headers = ("NAME", "LATEST", "SIZE", "STRENGTH", "LICENSE", "BASE MODEL", "PINS", "UPDATED")
+    advice = "no adapters; add one with `lorafleet register NAME URI`"
+    output.print_table(headers, map(_adapter_row, adapters), advice)
+
+
+def show(
+    name: options.Name, registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False
+) -> None:
+    """Show an adapter, its versions and where they are resident."""
+    with Client(registry) as client:
+        adapter, versions = client.get(name), client.versions(name)
+        inventory = client.inventory(name=name)
+    if as_json:
+        output.print_json({"adapter": adapter, "versions": versions, "inventory": inventory})
+        return
+    latest = adapter.latest
+    output.print_fields(
+        {
+            "name": adapter.name,
+            "description": adapter.description,
+            "strength": _strengths(adapter),
+            "labels": ", ".join(f"{key}={value}" for key, value in adapter.labels.items()),
+            "base model": latest and latest.base_model,
+            "source": latest and latest.source_url,
+            "pins": "\n".join(map(str, adapter.pins)),
+            "workers": "\n".join(f"{e.worker}: version {e.version} {e.state}" for e in inventory),
+        }
+    )
+    output.say("")
+    headers = ("VERSION", "ALIASES", "DIGEST", "SIZE", "RANK", "LICENSE", "CREATED", "URI")
+    output.print_table(headers, (_version_row(adapter, v) for v in versions), "no versions")
+
+
+def update(
+    name: options.Name,
+    description: Annotated[str | None, typer.Option(help="Free text for people.")] = None,
+    label: options.Labels = None,
+    default_strength: DefaultStrength = None,
+    min_strength: MinStrength = None,
+    max_strength: MaxStrength = None,
+    registry: options.Registry = DEFAULT_REGISTRY,
+    as_json: options.Json = False,
+) -> None:
+    """Change an adapter's description or strengths, or replace its labels."""
+    with Client(registry) as client:
+        adapter = client.update(
+            name,
+            description=description,
+            labels=options.parse_labels(label),
+            default_strength=default_strength,
+            min_strength=min_strength,
+            max_strength=max_strength,
+        )
+    if as_json:
+        output.print_json(adapter)
+    else:
+        output.say(f"updated {adapter.name}; its strength is {_strengths(adapter)}")
+
+
+def delete(
+    name: options.Name,
+    force: Annotated[bool, typer.Option("--force", help="Even if it is pinned.")] = False,
+    registry: options.Registry = DEFAULT_REGISTRY,
+) -> None:
+    """Delete an adapter with all its versions. Your files are left alone."""
+    with Client(registry) as client:
+        client.delete(name, force=force)
+    output.say(f"deleted {name}")
+
+
+def print_registration(done: Registration, *, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        output.print_json(done)
+        return
+    output.warn(done.warnings)
+    version = done.version
+    verb = "known" if not done.created else "would register" if dry_run else "registered"
+    size = format_size(version.size_bytes)
+    output.say(f"{verb} {version.ref}: rank {version.rank}, {size}, {version.digest}")
+
+
+def _strengths(adapter: Adapter) -> str:
+    return f"{plain(adapter.default_strength)} ({adapter.strengths})"
+
+
+def _adapter_row(adapter: Adapter) -> Sequence[object]:
+    latest = adapter.latest
+    return (
+        adapter.name,
+        latest and _number(latest),
+        latest and format_size(latest.size_bytes),
+        _strengths(adapter),
+        latest and (latest.license or "unknown"),
+        latest and latest.base_model,
+        len(adapter.pins) or None,
+        output.age(adapter.update_time),
+    )
+
+
+def _version_row(adapter: Adapter, version: Version) -> Sequence[object]:
+    return (
+        _number(version),
+        ", ".join(alias for alias, number in adapter.aliases.items() if number == version.number),
+        output.short_digest(version.digest),
+        format_size(version.size_bytes),
+        version.rank,
+        version.license or "unknown",
+        output.age(version.create_time),
+        version.uri,
+    )
+
+
+def _number(version: Version) -> str:
+    return f"{version.number}" + ("" if version.revoked_reason is None else " (revoked)")

@@ -1,0 +1,98 @@
+"""The commands on an adapter's versions and their history."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from lorafleet.catalog import Event
+from lorafleet.cli import options, output
+from lorafleet.client import Client
+from lorafleet.strength import plain
+from lorafleet.wire.channels import DEFAULT_REGISTRY
+
+
+def resolve(
+    ref: options.Ref,
+    strength: Annotated[float | None, typer.Option(help="Checked against the range.")] = None,
+    registry: options.Registry = DEFAULT_REGISTRY,
+    as_json: options.Json = False,
+) -> None:
+    """Say which version and strength a request would get."""
+    with Client(registry) as client:
+        found = client.resolve(ref, strength)
+    if as_json:
+        output.print_json(found)
+    else:
+        output.say(f"{found.name}:{found.version} at {plain(found.strength)}, {found.digest}")
+
+
+def alias(
+    name: options.Name,
+    alias: Annotated[str, typer.Argument(help="Such as prod, or latest.")],
+    version: Annotated[int, typer.Argument(min=1, max=2**31 - 1, help="The version's number.")],
+    expected_version: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**31 - 1, help="Only if it is there now; 0: only if it is new."),
+    ] = None,
+    registry: options.Registry = DEFAULT_REGISTRY,
+) -> None:
+    """Point an alias at a version."""
+    with Client(registry) as client:
+        client.set_alias(name, alias, version, expected_version=expected_version)
+    output.say(f"{name}:{alias} is now version {version}")
+
+
+def revoke(
+    ref: options.Ref,
+    reason: Annotated[str, typer.Option(help="Shown to whoever asks for it afterwards.")] = "",
+    registry: options.Registry = DEFAULT_REGISTRY,
+) -> None:
+    """Stop a version from being served, for good."""
+    with Client(registry) as client:
+        version = client.revoke(ref, reason)
+        aliases = client.get(version.name).aliases
+    output.say(f"revoked {version.ref}")
+    output.warn(
+        f"{version.name}:{alias} still names it, so requests for that fail until you move the alias"
+        for alias, number in aliases.items()
+        if number == version.number
+    )
+
+
+def events(
+    name: Annotated[str, typer.Argument(help="Only this adapter's.", show_default=False)] = "",
+    after: Annotated[int, typer.Option(min=0, max=2**62, help="Only after this revision.")] = 0,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
+    registry: options.Registry = DEFAULT_REGISTRY,
+    as_json: options.Json = False,
+) -> None:
+    """List who changed what, and when."""
+    with Client(registry) as client:
+        if follow:
+            for event in client.watch(after_revision=after, name=name):
+                if as_json:
+                    output.print_json(event, one_line=True)
+                else:
+                    output.say("  ".join(map(str, _event_row(event))))
+            return
+        found = client.events(after_revision=after, name=name)
+    if as_json:
+        output.print_json(found)
+    else:
+        headers = ("REVISION", "TIME", "ACTOR", "NAME", "EVENT", "DETAILS")
+        output.print_table(headers, map(_event_row, found), "no events")
+
+
+def _event_row(event: Event) -> Sequence[object]:
+    details = dict(event.details)
+    if "digest" in details:
+        details["digest"] = output.short_digest(details["digest"])
+    return (
+        event.revision,
+        f"{event.create_time:%Y-%m-%d %H:%M:%S}Z",
+        event.actor,
+        event.name,
+        event.kind,
+        " ".join(" ".join(f"{key}={value}" for key, value in details.items()).split()),
+    )

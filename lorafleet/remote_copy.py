@@ -1,0 +1,66 @@
+"""A sidecar's resident version, as mapped by its client."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lorafleet.errors import IntegrityError, PreconditionError
+from lorafleet.manifest import WEIGHTS_FILE
+from lorafleet.packing import pack
+from lorafleet.v1 import sidecar_pb2 as pb
+from lorafleet.wire.manifests import decode_layout
+
+if TYPE_CHECKING:
+    from lorafleet.weights import Weights
+
+
+class RemoteCopy:
+    """Mapped at first use, so that a client which only wants `path` needs no torch."""
+
+    def __init__(self, message: pb.Copy, on_unmapped: Callable[[], None]) -> None:
+        self.path = Path(message.path)
+        self._message = message
+        self._lock = threading.Lock()
+        self._weights: Weights | None = None
+        self._on_unmapped = on_unmapped
+        self._if_never_mapped = weakref.finalize(self, on_unmapped)
+
+    def weights(self) -> Weights:
+        with self._lock:
+            on_gpu = self._message.HasField("cuda")
+            if self._weights is None:
+                self._weights = self._map_gpu() if on_gpu else self._map_file()
+            elif self._weights.were_written():
+                if on_gpu:
+                    raise IntegrityError(
+                        "this process wrote to the agent's GPU memory; "
+                        "evict the adapter, and never change a lease's tensors"
+                    )
+                self._weights = self._map_file()
+            return self._weights
+
+    def _map_file(self) -> Weights:
+        from lorafleet.weights import map_weights
+
+        layout = decode_layout(self._message.layout)
+        try:
+            return map_weights(self.path / WEIGHTS_FILE, self._message.file_size, layout)
+        except RuntimeError:
+            raise PreconditionError(
+                f"cannot map {self.path}; run as the agent's user, "
+                "with its --host-dir mounted at the same path"
+            ) from None
+
+    def _map_gpu(self) -> Weights:
+        from lorafleet.cuda_ipc import SharedBlock, map_shared
+        from lorafleet.weights import Weights
+
+        cuda, layout = self._message.cuda, decode_layout(self._message.layout)
+        shared = SharedBlock(cuda.device_uuid, cuda.handle, cuda.offset, cuda.size_bytes)
+        block = map_shared(shared, self._on_unmapped)
+        self._if_never_mapped.detach()
+        return Weights(block, pack(layout.tensors).offsets, layout)

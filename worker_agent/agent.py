@@ -1,0 +1,170 @@
+"""Puts the agent's parts together."""
+
+import atexit
+import os
+import re
+import socket as sockets
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource, Request
+from lorafleet.errors import (
+    DeadlineError,
+    InvalidArgumentError,
+    LorafleetError,
+    PreconditionError,
+    UnavailableError,
+)
+from lorafleet.fleet import Worker
+from lorafleet.lease import Lease, Selection
+from lorafleet.refs import check_fleet_name
+from lorafleet.sizes import parse_size
+from lorafleet.wire.channels import registry_address, split_address
+from lorafleet.worker_agent import streamer
+from lorafleet.worker_agent.budgets import choose_budget
+from lorafleet.worker_agent.cache import Cache
+from lorafleet.worker_agent.devices import open_device
+from lorafleet.worker_agent.dispatcher import Dispatcher
+from lorafleet.worker_agent.downloading import Downloader
+from lorafleet.worker_agent.fetching import Fetcher
+from lorafleet.worker_agent.follower import Follower
+from lorafleet.worker_agent.host_tier import HostTier, default_root
+from lorafleet.worker_agent.inventory import Inventory
+from lorafleet.worker_agent.local_catalog import LocalCatalog
+from lorafleet.worker_agent.pins import Pins
+from lorafleet.worker_agent.sidecar import Sidecar
+from lorafleet.worker_agent.subscription import Subscription
+
+
+class Agent(LeaseSource):
+    """Keeps verified adapters on one device, and leases them by name. Thread-safe.
+
+    It starts at once and connects in the background, so the registry may come up later.
+
+    Args:
+        registry: HOST:PORT, or several with commas. By default `LORAFLEET_REGISTRY`.
+        name: The worker's name, unique in the fleet. By default the machine's and the device's.
+        pool: The group of workers that it belongs to.
+        device: `auto`, `cpu` or `cuda:N`.
+        device_memory: The device tier's budget; 4 GiB by default, and never above the host's.
+        host_memory: The host tier's budget; by default twice the device's.
+        unpinned_memory: What pins must leave free. By default the size of the largest version in
+            the catalog, up to half of the budget.
+        host_dir: Where the host tier lives. Agents that are given the same one share its files.
+        socket: Also serve `AgentClient`s on this Unix socket.
+        max_loads: How many loads may make progress at once.
+        stall_timeout: The seconds without progress after which a load is killed and retried.
+    """
+
+    def __init__(
+        self,
+        registry: str | None = None,
+        *,
+        name: str | None = None,
+        pool: str = "default",
+        device: str = "auto",
+        device_memory: int | str | None = None,
+        host_memory: int | str | None = None,
+        unpinned_memory: int | str | None = None,
+        host_dir: str | os.PathLike[str] | None = None,
+        socket: str | os.PathLike[str] | None = None,
+        max_loads: int = 4,
+        stall_timeout: float = 60.0,
+    ) -> None:
+        registries = [address.strip() for address in registry_address(registry).split(",")]
+        for address in registries:
+            split_address(address)
+        if max_loads < 1 or not 0 < stall_timeout <= 86400:
+            raise InvalidArgumentError(
+                "max_loads must be at least 1, and stall_timeout above 0 and at most a day"
+            )
+        budget = choose_budget(device_memory, host_memory)
+        unpinned = None if unpinned_memory is None else parse_size(unpinned_memory)
+        streamer.library_path()
+        tier_device = open_device(str(device))
+        hostname = sockets.gethostname()
+        if name is None:
+            name = re.sub(r"[^A-Za-z0-9.-]", "", f"{hostname}-{tier_device.name}")
+        self.name = check_fleet_name(name, "worker")
+        check_fleet_name(pool, "pool")
+        worker = Worker(name, pool, tier_device.name, hostname, budget.device, budget.host)
+        self._pid = os.getpid()
+        self._stopped = threading.Event()
+
+        with ExitStack() as parts:
+            host = HostTier(Path(host_dir) if host_dir else default_root(), name, budget.host)
+            parts.callback(host.close)
+            catalog = LocalCatalog(host.folder, registries)
+            parts.callback(catalog.close)
+            downloader = Downloader(host, max_loads, stall_timeout)
+            fetcher = Fetcher(
+                host, tier_device, downloader, lambda d: subscription.manifest(d), stall_timeout
+            )
+            cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads)
+            parts.callback(cache.close)
+            pins = Pins(cache, catalog.entries, worker, unpinned)
+            parts.callback(pins.close)
+            inventory = Inventory(name, cache, pins)
+            follower = Follower(catalog, cache, pins, inventory, self._refuse_requests)
+            subscription: Subscription = Subscription(registries, worker, follower)
+            parts.callback(subscription.close)
+            inventory.on_news = subscription.wake
+            self._subscription = subscription
+            self._dispatcher = Dispatcher(catalog, cache, subscription)
+            if socket is not None:
+                sidecar = Sidecar(Path(socket), self._dispatcher)
+                parts.callback(sidecar.close)
+            subscription.start()
+            self._parts = parts.pop_all()
+        atexit.register(self.close)
+
+    def sync(self, timeout: float | None = DEFAULT_TIMEOUT) -> None:
+        """Wait until this agent knows of every write that the registry has acknowledged.
+
+        Changes arrive by themselves within moments. This is for a script that must not race them.
+        """
+        answers: SimpleQueue[LorafleetError | None] = SimpleQueue()
+        self._subscription.sync(answers.put)
+        try:
+            error = answers.get(timeout=timeout)
+        except Empty:
+            self._subscription.cancel_sync(answers.put)
+            raise DeadlineError(f"the registry did not answer within {timeout} s") from None
+        if error:
+            raise type(error)(*error.args)
+
+    def wait(self) -> None:
+        """Block until the agent is closed. Raises `ConflictError` if another takes its name."""
+        self._stopped.wait()
+        if (refusal := self._dispatcher.refusal) and not isinstance(refusal, UnavailableError):
+            raise refusal
+
+    def close(self) -> None:
+        """Stop. Leases that are still held stay readable, and the host tier stays for next time."""
+        if os.getpid() == self._pid:
+            atexit.unregister(self.close)
+            self._refuse_requests(UnavailableError("the agent is closed"))
+            self._parts.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        if os.getpid() != self._pid:
+            raise PreconditionError(
+                "an Agent does not survive a fork; make it in the process that uses it, "
+                "or reach it with an AgentClient"
+            )
+        return self._dispatcher.request(selections)
+
+    def _refuse_requests(self, reason: LorafleetError) -> None:
+        """An agent that will never hear of another revocation must not serve on."""
+        self._dispatcher.refusal = self._dispatcher.refusal or reason
+        self._stopped.set()

@@ -1,0 +1,179 @@
+"""Takes selections to leases: it resolves them, then asks the cache."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from lorafleet.acquiring import Request
+from lorafleet.catalog import Version
+from lorafleet.errors import (
+    DeadlineError,
+    IntegrityError,
+    LorafleetError,
+    NotFoundError,
+    UnavailableError,
+)
+from lorafleet.lease import Lease, Selection
+from lorafleet.refs import Ref, parse_ref
+from lorafleet.resolving import resolve
+from lorafleet.worker_agent.cache import Cache
+from lorafleet.worker_agent.load_queue import Priority
+from lorafleet.worker_agent.local_catalog import LocalCatalog
+from lorafleet.worker_agent.slots import Claim, Resident
+from lorafleet.worker_agent.subscription import Subscription
+
+_CLAIMS_PER_REQUEST = 3
+
+Chosen = list[tuple[Version, float]]
+
+
+class ResidentLease(Lease):
+    def __init__(
+        self, version: Version, strength: float, resident: Resident, release: Callable[[], None]
+    ) -> None:
+        self.resident: Resident | None = resident
+        folder, name, number = resident.host.folder, version.name, version.number
+        super().__init__(
+            name, number, version.digest, strength, folder, lambda: resident.weights, release
+        )
+
+    def release(self) -> None:
+        self.resident = None
+        super().release()
+
+
+class Dispatcher:
+    def __init__(self, catalog: LocalCatalog, cache: Cache, subscription: Subscription) -> None:
+        #: Once set, every request gets this error.
+        self.refusal: LorafleetError | None = None
+        self.catalog = catalog
+        self.cache = cache
+        self.subscription = subscription
+
+    def request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        self._check_open()
+        refs = [(parse_ref(selection.ref), selection.strength) for selection in selections]
+        chosen = None
+        if self.subscription.is_settled and all(
+            ref.name in self.catalog.entries for ref, _ in refs
+        ):
+            try:
+                chosen = self.choose(refs)
+            except NotFoundError:  # a new number or alias may still be on its way here
+                pass
+            else:
+                if (leases := self.lease(chosen)) is not None:
+                    return leases
+        miss = _Miss(self, refs)
+        if chosen is None:
+            miss.ask_registry()
+        else:
+            miss.claim(chosen)
+        return miss.request
+
+    def choose(self, refs: Sequence[tuple[Ref, float | None]]) -> Chosen:
+        return [resolve(self.catalog.entries, ref, strength) for ref, strength in refs]
+
+    def lease(self, chosen: Chosen) -> list[Lease] | None:
+        residents = self.cache.lease([version for version, _ in chosen])
+        if residents is None:
+            return None
+        return [
+            ResidentLease(version, strength, resident, partial(self.cache.release, version.digest))
+            for (version, strength), resident in zip(chosen, residents, strict=True)
+        ]
+
+    def check_still_served(self, chosen: Chosen) -> None:
+        """An alias may move during a load, but a revocation or a delete must stop the request."""
+        self._check_open()
+        self.choose([(Ref(v.name, digest=v.digest), strength) for v, strength in chosen])
+
+    def _check_open(self) -> None:
+        if self.refusal:
+            raise type(self.refusal)(*self.refusal.args)
+
+
+class _Miss:
+    """A request that has to wait: for the registry, and then for the cache."""
+
+    def __init__(self, dispatcher: Dispatcher, refs: Sequence[tuple[Ref, float | None]]) -> None:
+        self.request = Request(self._expire, self._cancel)
+        self._dispatcher = dispatcher
+        self._refs = refs
+        self._chosen: Chosen = []
+        self._claim: Claim | None = None
+        self._claims_made = 0
+        self._outage = ""
+
+    def ask_registry(self) -> None:
+        self._dispatcher.subscription.sync(self._synced)
+
+    def claim(self, chosen: Chosen) -> None:
+        self._chosen = chosen
+        self._claims_made += 1
+        claim = self._claim = Claim([v for v, _ in chosen], Priority.REQUEST, self._ready)
+        self._dispatcher.cache.claim(claim)
+        if self.request.has_ended:
+            self._dispatcher.cache.end(claim)
+
+    def _synced(self, outage: LorafleetError | None) -> None:
+        dispatcher = self._dispatcher
+        if self.request.has_ended:
+            return
+        if dispatcher.refusal:
+            self.request.fail(dispatcher.refusal)
+        elif outage and dispatcher.catalog.position is None:  # the registry may come up later
+            self._outage = f" ({outage})"
+            self.ask_registry()
+        else:
+            try:
+                self.claim(dispatcher.choose(self._refs))
+            except LorafleetError as error:
+                if outage and isinstance(error, NotFoundError):
+                    error = UnavailableError(f"{outage}. As far as this agent knows, {error}")
+                self.request.fail(error)
+
+    def _ready(self, claim: Claim, error: LorafleetError | None) -> None:
+        if error:
+            self.request.fail(error)
+            return
+        try:
+            self._dispatcher.check_still_served(self._chosen)
+            leases = self._dispatcher.lease(self._chosen)
+        except LorafleetError as refusal:
+            self.request.fail(refusal)
+            return
+        finally:
+            self._dispatcher.cache.end(claim)
+        if leases is not None:
+            self.request.grant(leases)
+        elif self._claims_made < _CLAIMS_PER_REQUEST:  # it was written to while we waited
+            self.claim(self._chosen)
+        else:
+            self.request.fail(
+                IntegrityError(
+                    f"the cached copy of {self._names()} keeps being changed; "
+                    "stop whatever writes to leased tensors or to the host tier"
+                )
+            )
+
+    def _expire(self) -> None:
+        if claim := self._claim:
+            self._dispatcher.cache.expire(claim)
+            if claim.has_ended and not claim.is_ready:
+                return  # the cache's own error says more
+            self.request.fail(DeadlineError(f"{self._names()} was not ready at the timeout"))
+        else:
+            self.request.fail(
+                UnavailableError(
+                    f"cannot look up {self._names()}: no word from the registry{self._outage}"
+                )
+            )
+        self._cancel()
+
+    def _cancel(self) -> None:
+        self._dispatcher.subscription.cancel_sync(self._synced)
+        if claim := self._claim:
+            self._dispatcher.cache.end(claim)
+
+    def _names(self) -> str:
+        return ", ".join(str(ref) for ref, _ in self._refs)

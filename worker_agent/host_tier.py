@@ -1,0 +1,216 @@
+"""The host tier's files, which the agents of one machine share by hard links.
+
+    ROOT/WORKER@RUN/               one running agent's folder, locked while it runs
+        HEX/STAY/                  a version's files; each stay in the tier has a new folder
+        incoming-ID                a download, which moves into a version's folder once verified
+    ROOT/HEX.lock                  held by whichever agent is downloading that digest
+
+A file is freed when its last link and mapping go. Its pages are never reused.
+"""
+
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lorafleet.errors import NoRoomError, PreconditionError
+from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
+from lorafleet.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+#: A verified file gets this modification time. Any later write changes it.
+_SEALED_NS = 10**18
+_KEEP_STOPPED_SECONDS = 24 * 3600
+_DIGEST_FOLDERS = "[0-9a-f]" * 64
+_AGENT_FOLDERS = "*@" + "[0-9a-f]" * 12
+
+
+def default_root() -> Path:
+    return Path("/dev/shm") / f"lorafleet-{os.getuid()}"
+
+
+def is_sealed(weights_file: str, size: int) -> bool:
+    """Whether a verified file is still there, and unwritten."""
+    try:
+        status = os.stat(weights_file)
+    except OSError:
+        return False
+    return status.st_mtime_ns == _SEALED_NS and status.st_size == size
+
+
+class HostTier:
+    def __init__(self, root: Path, worker: str, budget: int) -> None:
+        """Take over what an earlier run of this worker left behind."""
+        self.root = root.resolve()
+        self.folder = self.root / f"{worker}@{_random_id()}"
+        self._tree_lock = threading.Lock()
+        try:
+            self._check_root(budget)
+            with _locked(self.root):  # no peer may see our folder before it is locked
+                self._take_over(worker)
+                self._own_lock = _try_lock(self.folder)
+            self._remove_stopped(stopped_before=time.time() - _KEEP_STOPPED_SECONDS)
+        except OSError as error:
+            raise PreconditionError(
+                f"cannot use {root} for the host tier: {error.strerror}; set --host-dir"
+            ) from None
+
+    def inherited(self) -> Iterator[tuple[str, Path, int]]:
+        """The digest, folder and size of each version found at start, the newest first."""
+        stays = sorted(self.folder.glob(f"{_DIGEST_FOLDERS}/*"), key=lambda f: -f.stat().st_mtime)
+        for stay in stays:
+            try:
+                yield f"sha256:{stay.parent.name}", stay, (stay / WEIGHTS_FILE).stat().st_size
+            except OSError:
+                self.remove(stay)
+
+    def copies(self, digest: str) -> list[Path]:
+        """The folders, ours and our peers', that claim to hold a digest. None is trusted."""
+        found: list[Path] = []
+        for agent in os.listdir(self.root):
+            with suppress(OSError):
+                parent = self.root / agent / _hex(digest)
+                found += (parent / stay for stay in os.listdir(parent))
+        return found
+
+    def new_file(self) -> Path:
+        path = self._incoming()
+        path.touch(mode=0o600, exist_ok=False)
+        return path
+
+    def link(self, copy: Path) -> Path:
+        """A link of our own to the weights in one of the `copies`."""
+        path = self._incoming()
+        os.link(copy / WEIGHTS_FILE, path, follow_symlinks=False)
+        return path
+
+    def publish(self, verified: Path, digest: str, config: bytes | None) -> Path:
+        """Give a verified file its final name. Returns the version's folder."""
+        stay = self.folder / _hex(digest) / _random_id()
+        with self._tree_lock:
+            stay.mkdir(parents=True)
+        try:
+            if config is not None:
+                (stay / CONFIG_FILE).write_bytes(config)
+            os.utime(verified, ns=(_SEALED_NS, _SEALED_NS))
+            verified.rename(stay / WEIGHTS_FILE)
+        except OSError:
+            self.remove(stay)
+            raise
+        return stay
+
+    def remove(self, stay: Path) -> None:
+        shutil.rmtree(stay, ignore_errors=True)
+        with self._tree_lock, suppress(OSError):
+            stay.parent.rmdir()
+
+    def make_space(self, size: int) -> None:
+        """If the file system is short of space, take back what stopped agents left on it."""
+        if shutil.disk_usage(self.root).free < size:
+            self._remove_stopped(stopped_before=time.time())
+
+    @contextmanager
+    def download_lock(self, digest: str) -> Iterator[bool]:
+        """Try to become the one agent of this machine that downloads a digest."""
+        path = self.root / f"{_hex(digest)}.lock"
+        descriptor = _try_lock(path, os.O_CREAT)
+        try:
+            yield descriptor is not None
+        finally:
+            if descriptor is not None:
+                path.unlink(missing_ok=True)
+                os.close(descriptor)
+
+    def close(self) -> None:
+        """Leave the files for this worker's next run."""
+        with suppress(OSError):
+            self._remove_incoming()
+            os.utime(self.folder)
+        if self._own_lock is not None:
+            os.close(self._own_lock)
+
+    def _incoming(self) -> Path:
+        if not self.folder.is_dir():  # something emptied the file system under us
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self._tree_lock, _locked(self.root), suppress(FileExistsError):
+                self.folder.mkdir()
+                stale, self._own_lock = self._own_lock, _try_lock(self.folder)
+                if stale is not None:
+                    os.close(stale)
+        return self.folder / f"incoming-{_random_id()}"
+
+    def _check_root(self, budget: int) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.root.stat().st_uid not in (0, os.getuid()):
+            raise PreconditionError(
+                f"{self.root} belongs to another user, who could swap its files; set --host-dir"
+            )
+        total = shutil.disk_usage(self.root).total
+        if 0 < total < budget:  # a tmpfs without a limit reports 0
+            raise NoRoomError(
+                f"the host budget is {format_size(budget)}, but the file system of {self.root} "
+                f"holds only {format_size(total)}; lower --host-memory, or enlarge it (Docker: "
+                "--shm-size; Kubernetes: an emptyDir with medium Memory)"
+            )
+
+    def _take_over(self, worker: str) -> None:
+        for earlier in self._stopped_agents():
+            if earlier.name.rpartition("@")[0] == worker:
+                earlier.rename(self.folder)
+                self._remove_incoming()
+                return
+        self.folder.mkdir()
+
+    def _remove_stopped(self, stopped_before: float) -> None:
+        with _locked(self.root):
+            for folder in self._stopped_agents():
+                if folder.stat().st_mtime < stopped_before:
+                    log.info("removing the files of the stopped agent %s", folder.name)
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def _stopped_agents(self) -> Iterator[Path]:
+        for folder in sorted(self.root.glob(_AGENT_FOLDERS), key=lambda f: -f.stat().st_mtime):
+            with suppress(PermissionError):
+                if (descriptor := _try_lock(folder)) is not None:
+                    os.close(descriptor)
+                    yield folder
+
+    def _remove_incoming(self) -> None:
+        for path in self.folder.glob("incoming-*"):
+            path.unlink(missing_ok=True)
+
+
+def _try_lock(path: Path, flags: int = 0) -> int | None:
+    """A descriptor that holds the lock on a path, which the kernel frees if we are killed."""
+    descriptor = os.open(path, os.O_RDONLY | flags, 0o600)
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), path.stat()):  # its holder may have removed it
+            return descriptor
+    os.close(descriptor)
+    return None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _hex(digest: str) -> str:
+    return bytes.fromhex(digest.removeprefix("sha256:")).hex()
+
+
+def _random_id() -> str:
+    return secrets.token_hex(6)

@@ -1,0 +1,179 @@
+"""The loader: a child process that streams one object at a time into shared memory.
+
+It is a process because the streamer cannot cancel a read, and because an engine that closes a
+streamer of its own breaks every other one in its process.
+"""
+
+import ctypes
+import errno
+import mmap
+import os
+import select
+import sys
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+
+from lorafleet.sizes import MIB
+from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
+from lorafleet.worker_agent.streamer import Streamer, StreamerError
+
+_MAX_RANGE = int(os.environ.get("T_RANGE", 8)) * MIB
+_IN_FLIGHT = int(os.environ.get("T_FLIGHT", 128)) * MIB
+_MIN_RANGES = int(os.environ.get("T_MINR", 2))
+_PREPARE_STEP = MIB
+_PROGRESS_SECONDS = 0.25
+_MADV_POPULATE_WRITE = 23
+
+_libc = ctypes.CDLL(None)
+
+
+class _Target:
+    """A file of the host tier, mapped for writing."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDWR)
+        os.ftruncate(self._descriptor, size)
+        self.memory = mmap.mmap(self._descriptor, size)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._ready = 0
+
+    def resize(self, size: int) -> None:
+        self.memory.resize(size)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._ready = min(self._ready, size - size % mmap.PAGESIZE)
+
+    def make_ready(self, end: int) -> None:
+        """Back the file up to `end`. A full file system is then an error here, not a SIGBUS."""
+        if end > self._ready:
+            os.posix_fallocate(self._descriptor, self._ready, end - self._ready)
+            # One call in place of a fault for each page. Linux before 5.14 refuses it, harmlessly.
+            start = ctypes.c_void_p(self.address + self._ready)
+            _libc.madvise(start, ctypes.c_size_t(end - self._ready), _MADV_POPULATE_WRITE)
+            self._ready = end
+
+    def close(self) -> None:
+        self.memory.close()
+        os.close(self._descriptor)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+class _Loader:
+    def __init__(self, agent: Connection) -> None:
+        self._agent = agent
+        self._streamer = Streamer()
+        self._hashers = ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0))))
+        self._prepared: _Target | None = None
+
+    def run(self) -> None:
+        while True:
+            command: Prepare | Read = self._agent.recv()
+            if isinstance(command, Prepare):
+                self._prepare(command)
+            else:
+                with closing(self._target(command.path, command.chunks.file_size)) as target:
+                    reply = self._try_read(command, target)
+                    self._agent.send(reply)
+                    if reply.outcome is not Outcome.VERIFIED:
+                        os._exit(1)
+
+    def _target(self, path: str, size: int) -> _Target:
+        target, self._prepared = self._prepared, None
+        if target and target.path == path:
+            target.resize(size)
+            return target
+        if target:
+            target.close()
+        return _Target(path, size)
+
+    def _prepare(self, command: Prepare) -> None:
+        if command.size == 0:
+            if self._prepared:
+                self._prepared.close()
+            self._prepared = None
+            return
+        with suppress(OSError):  # the read will meet the same fault, and report it
+            self._prepared = target = self._target(command.path, command.size)
+            for start in range(0, command.size, _PREPARE_STEP):
+                if self._agent.poll():
+                    return
+                target.make_ready(min(start + _PREPARE_STEP, command.size))
+
+    def _try_read(self, command: Read, target: _Target) -> Reply:
+        try:
+            self._read(command, target)
+        except _MismatchError:
+            return Reply(Outcome.MISMATCH)
+        except StreamerError as error:
+            return Reply(Outcome.UNREADABLE, str(error))
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG)
+            return Reply(Outcome.NO_SPACE if full else Outcome.UNREADABLE, error.strerror or "")
+        return Reply(Outcome.VERIFIED)
+
+    def _read(self, command: Read, target: _Target) -> None:
+        """Pages are made ready, filled and hashed at the same time, each for another range."""
+        if command.s3_settings is not None:
+            self._streamer.configure_s3(command.s3_settings)
+        chunks = command.chunks
+        unsent = _ranges(chunks.file_size, chunks.chunk_size)[::-1]
+        in_flight: dict[int, range] = {}
+        checks: list[Future[bool]] = []
+        reported = time.monotonic()
+        file = memoryview(target.memory)
+        while unsent or in_flight:
+            while unsent and len(in_flight) * _MAX_RANGE < _IN_FLIGHT:
+                part = unsent.pop()
+                target.make_ready(part.stop)
+                address = target.address + part.start
+                in_flight[self._streamer.submit(command.uri, part.start, len(part), address)] = part
+            part = in_flight.pop(self._streamer.wait())
+            # The last ranges are split, so that every core helps with the tail.
+            step = len(part) if len(in_flight) > 1 else chunks.chunk_size
+            checks += [
+                self._hashers.submit(chunks.match, file, start, min(start + step, part.stop))
+                for start in part[::step]
+            ]
+            while checks and checks[0].done():
+                if not checks.pop(0).result():
+                    raise _MismatchError
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                self._agent.send(Reply(Outcome.PROGRESS))
+                reported = time.monotonic()
+        if not all(check.result() for check in checks):
+            raise _MismatchError
+        file.release()
+
+
+def _ranges(size: int, chunk_size: int) -> list[range]:
+    """Whole chunks each, and several even for a small file, so that hashing can start early."""
+    chunks_each = max(1, -(-min(_MAX_RANGE, size // _MIN_RANGES) // chunk_size))
+    step = chunks_each * chunk_size
+    return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _end_with_agent(descriptor: int, agent_pid: int) -> None:
+    """Also when a fork of the agent keeps the socket open, or when a read hangs."""
+    hangup = select.poll()
+    hangup.register(descriptor, select.POLLHUP)
+    while not hangup.poll(1000) and os.getppid() == agent_pid:
+        pass
+    os._exit(0)
+
+
+def main() -> None:
+    descriptor, agent_pid = map(int, sys.argv[1:])
+    threading.Thread(target=_end_with_agent, args=(descriptor, agent_pid), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        _Loader(Connection(descriptor)).run()
+    os._exit(0)  # the streamer's own teardown can block
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The agent's side of its loader processes."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from pathlib import Path
+
+from lorafleet.errors import UnavailableError
+from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
+
+#: A load that makes no progress for this long stops counting against the limit on loads.
+_SLOW_SECONDS = 1.0
+
+
+class Loader:
+    """One process. It serves one load at a time, so killing it harms no other."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._s3_settings: dict[str, str] | None = None
+        module = "lorafleet.worker_agent.loader_process"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the agent, which then ends its loaders
+            )
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def can_take(self, read: Read) -> bool:
+        """The streamer keeps its first credentials for life, so new ones need a new process."""
+        same_settings = None in (read.s3_settings, self._s3_settings)
+        return self.is_alive() and (same_settings or read.s3_settings == self._s3_settings)
+
+    def prepare(self, path: Path, size: int) -> None:
+        """Have a file's pages made ready in the background. A size of 0 lets go of them."""
+        with suppress(OSError):
+            self._connection.send(Prepare(str(path), size))
+
+    def read(self, read: Read, stall_timeout: float, on_slow: Callable[[], None]) -> Reply:
+        if read.s3_settings is not None:
+            self._s3_settings = read.s3_settings
+        try:
+            self._connection.send(read)
+            while True:
+                deadline = time.monotonic() + stall_timeout
+                if not self._connection.poll(min(_SLOW_SECONDS, stall_timeout)):
+                    on_slow()
+                    if not self._connection.poll(max(0, deadline - time.monotonic())):
+                        raise UnavailableError(f"storage sent too little for {stall_timeout:g} s")
+                reply: Reply = self._connection.recv()
+                if reply.outcome is not Outcome.PROGRESS:
+                    return reply
+        except (EOFError, OSError):
+            raise UnavailableError("the loader process died; is memory short?") from None
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        self._connection.close()
+
+
+class LoaderPool:
+    """Keeps loaders between loads, since a new one takes a few tenths of a second."""
+
+    def __init__(self, most_idle: int) -> None:
+        self._most_idle = most_idle
+        self._lock = threading.Lock()
+        self._idle = [Loader()]
+        self._busy: set[Loader] = set()
+        self._closed = False
+
+    def take(self, suits: Callable[[Loader], bool] = Loader.is_alive) -> Loader:
+        """The idle loader that was used last, or a new one. Unsuitable ones are ended."""
+        while True:
+            with self._lock:
+                if self._closed:
+                    raise UnavailableError("the agent is closed")
+                is_new = not self._idle
+                loader = Loader() if is_new else self._idle.pop()
+                self._busy.add(loader)
+            if is_new or suits(loader):
+                return loader
+            self.discard(loader)
+
+    def give_back(self, loader: Loader) -> None:
+        with self._lock:
+            if not self._closed and len(self._idle) < self._most_idle:
+                self._busy.remove(loader)
+                self._idle.append(loader)
+                return
+        self.discard(loader)
+
+    def discard(self, loader: Loader) -> None:
+        loader.close()
+        with self._lock:
+            self._busy.discard(loader)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            idle, busy, self._idle = self._idle, list(self._busy), []
+        for loader in idle:
+            loader.close()
+        for loader in busy:
+            loader.kill()  # the thread that is using it sees that, and discards it

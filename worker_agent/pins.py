@@ -1,0 +1,153 @@
+"""Keeps the versions that the catalog pins to this worker on its device."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from lorafleet.catalog import Version
+from lorafleet.errors import LorafleetError, NoRoomError
+from lorafleet.fleet import Worker
+from lorafleet.refs import parse_ref
+from lorafleet.resolving import CatalogEntry
+from lorafleet.worker_agent.cache import Cache
+from lorafleet.worker_agent.load_queue import Priority
+from lorafleet.worker_agent.policy import Footprint, room_for_unpinned
+from lorafleet.worker_agent.room_errors import footprint
+from lorafleet.worker_agent.slots import Claim
+
+log = logging.getLogger(__name__)
+
+_LONGEST_RETRY_SECONDS = 15.0
+
+
+@dataclass(eq=False, slots=True)
+class _Pinned:
+    version: Version
+    claim: Claim | None = None
+    failures: int = 0
+    retry_time: float = 0.0
+    error: LorafleetError | None = None
+
+
+def pinned_versions(entry: CatalogEntry, worker: Worker) -> dict[int, Version]:
+    """What an adapter's pins ask of a worker, by number. Revocation suspends a pin."""
+    pins = (pin for pin in entry.adapter.pins if pin.applies_to(worker.name, worker.pool))
+    versions = (entry.find(parse_ref(pin.ref)) for pin in pins)
+    return {version.number: version for version in versions if version.revoked_reason is None}
+
+
+class Pins:
+    def __init__(
+        self,
+        cache: Cache,
+        catalog: Mapping[str, CatalogEntry],
+        worker: Worker,
+        unpinned_memory: int | None,
+    ) -> None:
+        #: Called with each digest whose pins changed.
+        self.on_change: Callable[[str], None] = lambda digest: None
+        self._cache = cache
+        self._catalog = catalog
+        self._worker = worker
+        self._unpinned_memory = unpinned_memory
+        self._changed = threading.Condition(threading.RLock())
+        self._by_name: dict[str, dict[int, _Pinned]] = {}
+        self._by_digest: dict[str, list[_Pinned]] = {}
+        self._unclaimed: dict[_Pinned, None] = {}
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._retry, name="lorafleet-pins", daemon=True)
+        self._thread.start()
+
+    def follow(self, names: Iterable[str]) -> None:
+        """Bring the pins of these adapters into line with the catalog."""
+        with self._changed:
+            for name in sorted(names):  # so that the same pins win a tight budget at each start
+                self._follow(name)
+            for pinned in self._unclaimed:
+                if isinstance(pinned.error, NoRoomError):
+                    pinned.retry_time = 0.0
+            self._claim_due()
+
+    def of(self, digest: str) -> list[tuple[Version, str]]:
+        """The pinned versions with this digest, each with why it is not held, if it is not."""
+        with self._changed:
+            return [(p.version, str(p.error or "")) for p in self._by_digest.get(digest, ())]
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _follow(self, name: str) -> None:
+        entry = self._catalog.get(name)
+        wanted = pinned_versions(entry, self._worker) if entry else {}
+        current = self._by_name.pop(name, {})
+        for number, pinned in list(current.items()):
+            version = wanted.get(number)
+            if version is None or version.digest != pinned.version.digest:
+                self._lift(current.pop(number))
+            elif version != pinned.version:  # its location may have been repaired
+                pinned.version, pinned.retry_time = version, 0.0
+        for number, version in wanted.items():
+            if number not in current:
+                current[number] = pinned = _Pinned(version)
+                self._by_digest.setdefault(version.digest, []).append(pinned)
+                self._unclaimed[pinned] = None
+                self.on_change(version.digest)
+        if current:
+            self._by_name[name] = current
+
+    def _lift(self, pinned: _Pinned) -> None:
+        digest, claim, pinned.claim = pinned.version.digest, pinned.claim, None
+        self._unclaimed.pop(pinned, None)
+        self._by_digest[digest].remove(pinned)
+        if not self._by_digest[digest]:
+            del self._by_digest[digest]
+        if claim:
+            self._cache.end(claim)
+        self.on_change(digest)
+
+    def _claim_due(self) -> None:
+        now = time.monotonic()
+        due = [pinned for pinned in self._unclaimed if pinned.retry_time <= now]
+        leaving = self._room_to_leave() if due else Footprint()
+        for pinned in due:
+            del self._unclaimed[pinned]
+            pinned.claim = Claim([pinned.version], Priority.PIN, self._settle, leaving=leaving)
+            self._cache.claim(pinned.claim)
+
+    def _room_to_leave(self) -> Footprint:
+        if self._unpinned_memory is not None:
+            return Footprint(self._unpinned_memory, self._unpinned_memory)
+        versions = (v for entry in list(self._catalog.values()) for v in entry.versions.values())
+        budget = Footprint(self._worker.host_budget_bytes, self._worker.device_budget_bytes)
+        return room_for_unpinned(
+            (footprint(v) for v in versions if v.revoked_reason is None), budget
+        )
+
+    def _settle(self, claim: Claim, error: LorafleetError | None) -> None:
+        (digest,) = claim.versions
+        with self._changed:
+            pinned = next((p for p in self._by_digest.get(digest, ()) if p.claim is claim), None)
+            if pinned is None or self._is_closed:
+                return
+            if error and str(error) != str(pinned.error):
+                log.warning("the pin on %s is not met: %s", pinned.version.ref, error)
+            pinned.error = error
+            if error:
+                wait = min(0.5 * 2 ** min(pinned.failures, 16), _LONGEST_RETRY_SECONDS)
+                pinned.claim, pinned.retry_time = None, time.monotonic() + wait
+                pinned.failures += 1
+                self._unclaimed[pinned] = None
+                self._changed.notify()
+            self.on_change(digest)
+
+    def _retry(self) -> None:
+        with self._changed:
+            while not self._is_closed:
+                self._claim_due()
+                soonest = min((pinned.retry_time for pinned in self._unclaimed), default=None)
+                self._changed.wait(None if soonest is None else soonest - time.monotonic())

@@ -1,0 +1,172 @@
+"""One sidecar client's requests and leases, which end with its connection."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from queue import SimpleQueue
+
+from lorafleet import cuda_ipc
+from lorafleet.acquiring import Request
+from lorafleet.errors import LorafleetError
+from lorafleet.lease import Lease, LeaseStack, Selection
+from lorafleet.v1 import sidecar_pb2 as pb
+from lorafleet.weights import Weights
+from lorafleet.wire.manifests import encode_layout
+from lorafleet.worker_agent.devices import CudaWeights
+from lorafleet.worker_agent.dispatcher import Dispatcher, ResidentLease
+from lorafleet.worker_agent.slots import Resident
+
+
+class Session:
+    """`handle` runs on the thread that reads the stream, and `responses` on the one that writes.
+
+    Other threads only queue work for the writer, so a client that stops reading holds up nobody.
+    """
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._outbox: SimpleQueue[Callable[[], pb.AttachResponse | None] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._waiting: dict[int, Request] = {}
+        self._held: dict[int, dict[int, Lease]] = {}
+        #: The copies that the client has been told how to map.
+        self._described: set[int] = set()
+        #: Device memory that the client may have mapped. It must not be reused until it says not.
+        self._shared: dict[int, Weights] = {}
+
+    def handle(self, message: pb.AttachRequest) -> None:
+        request_id = message.request_id
+        match message.WhichOneof("message"):
+            case "acquire":
+                self._acquire(request_id, message.acquire)
+            case "release":
+                self._release(request_id, message.release)
+            case "expire":
+                if request := self._waiting.get(request_id):
+                    request.expire()
+            case "cancel":
+                self._cancel(request_id)
+            case "unmapped":
+                self._shared.pop(message.unmapped, None)
+
+    def responses(self) -> Iterator[pb.AttachResponse]:
+        while prepare := self._outbox.get():
+            response = prepare()
+            del prepare  # it refers to leases, which must not outlive their release
+            if response is not None:
+                yield response
+
+    def demoted(self, resident_id: int) -> None:
+        self._outbox.put(partial(self._eviction, resident_id))
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        with self._lock:
+            request_ids = {*self._waiting, *self._held}
+        for request_id in request_ids:
+            self._cancel(request_id)
+        self._shared.clear()
+
+    def _acquire(self, request_id: int, message: pb.Acquire) -> None:
+        self._cancel(request_id)  # a reused id must not orphan leases
+        selections = [
+            Selection(s.ref, s.strength if s.HasField("strength") else None)
+            for s in message.selections
+        ]
+        try:
+            outcome = self._dispatcher.request(selections)
+        except LorafleetError as error:
+            self._outbox.put(partial(_refusal, request_id, error.with_traceback(None)))
+            return
+        if isinstance(outcome, Request):
+            self._waiting[request_id] = outcome
+            answer = partial(self._answer, request_id, message.device_tensors)
+            outcome.when_ended(partial(self._outbox.put, answer))
+        else:
+            self._hold(request_id, outcome)
+            self._outbox.put(partial(self._granted, request_id, outcome, message.device_tensors))
+
+    def _answer(self, request_id: int, device_tensors: bool) -> pb.AttachResponse | None:
+        with self._lock:
+            request = self._waiting.pop(request_id, None)
+            if request is None:
+                return None
+            try:
+                leases = request.leases()
+            except LorafleetError as error:
+                return _refusal(request_id, error)
+            self._hold(request_id, leases)
+        return self._granted(request_id, leases, device_tensors)
+
+    def _hold(self, request_id: int, leases: Sequence[Lease]) -> None:
+        if leases:
+            self._held[request_id] = dict(enumerate(leases))
+
+    def _granted(
+        self, request_id: int, leases: Sequence[Lease], device_tensors: bool
+    ) -> pb.AttachResponse | None:
+        response = pb.AttachResponse(request_id=request_id, granted=pb.Granted())
+        described: dict[int, Resident] = {}
+        for lease in leases:
+            assert isinstance(lease, ResidentLease)
+            resident = lease.resident
+            if resident is None:  # the request was cancelled meanwhile
+                return None
+            grant = response.granted.grants.add(
+                name=lease.name,
+                version=lease.version,
+                digest=lease.digest,
+                strength=lease.strength,
+                copy_id=resident.id,
+            )
+            if resident.id not in self._described and resident.id not in described:
+                try:
+                    grant.copy.CopyFrom(_describe(resident, device_tensors))
+                except LorafleetError as error:
+                    self._cancel(request_id)
+                    return _refusal(request_id, error)
+                described[resident.id] = resident
+        for resident in described.values():
+            self._described.add(resident.id)
+            if device_tensors and isinstance(resident.weights, CudaWeights):
+                self._shared[resident.id] = resident.weights
+        return response
+
+    def _eviction(self, resident_id: int) -> pb.AttachResponse | None:
+        if resident_id not in self._described:
+            return None
+        self._described.remove(resident_id)
+        return pb.AttachResponse(evicted=resident_id)
+
+    def _release(self, request_id: int, index: int) -> None:
+        with self._lock:
+            leases = self._held.get(request_id, {})
+            lease = leases.pop(index, None)
+            if not leases:
+                self._held.pop(request_id, None)
+        if lease:
+            lease.release()
+
+    def _cancel(self, request_id: int) -> None:
+        with self._lock:
+            request = self._waiting.pop(request_id, None)
+            leases = self._held.pop(request_id, None)
+        if request:
+            request.abandon()
+        if leases:
+            LeaseStack(list(leases.values())).release()
+
+
+def _describe(resident: Resident, device_tensors: bool) -> pb.Copy:
+    host, weights = resident.host, resident.weights
+    copy = pb.Copy(path=str(host.folder), file_size=host.size, layout=encode_layout(host.layout))
+    if device_tensors and isinstance(weights, CudaWeights):
+        weights.copied.synchronize()  # the client's streams cannot wait for an event of ours
+        copy.cuda.CopyFrom(pb.CudaMemory(**asdict(cuda_ipc.share(weights.block))))
+    return copy
+
+
+def _refusal(request_id: int, error: LorafleetError) -> pb.AttachResponse:
+    refusal = pb.Refusal(reason=error.reason, message=str(error))
+    return pb.AttachResponse(request_id=request_id, refusal=refusal)

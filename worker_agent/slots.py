@@ -1,0 +1,104 @@
+"""The cache's records: what it has of each digest, and who is waiting for it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorafleet.catalog import Version
+from lorafleet.errors import LorafleetError
+from lorafleet.fleet import State, Tier
+from lorafleet.weights import Weights
+from lorafleet.worker_agent.fetching import HostCopy
+from lorafleet.worker_agent.load_queue import Load, Priority
+from lorafleet.worker_agent.policy import Footprint
+from lorafleet.worker_agent.room_errors import footprint
+
+#: An adapter's name and a version's number.
+VersionKey = tuple[str, int]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Resident:
+    """One stay of a version in the device tier."""
+
+    id: int
+    host: HostCopy
+    weights: Weights
+
+    def is_intact(self) -> bool:
+        return not self.weights.were_written() and self.host.is_intact()
+
+
+class Claim:
+    """A wish to have a set of versions on the device. It holds them there until it is ended."""
+
+    def __init__(
+        self,
+        versions: list[Version],
+        priority: Priority,
+        on_ready: Callable[["Claim", LorafleetError | None], None],
+        *,
+        leaving: Footprint = Footprint(),  # noqa: B008 - it is frozen
+        idle_before: float = math.inf,
+    ) -> None:
+        self.named = versions
+        self.versions = {version.digest: version for version in versions}
+        self.footprints = {version.digest: footprint(version) for version in versions}
+        self.priority = priority
+        #: Called once, outside the cache's lock. After an error the claim holds nothing.
+        self.on_ready = on_ready
+        #: For a pin: the room that all pins together must leave free.
+        self.leaving = leaving
+        #: For a prefetch: only what has been idle since before this time may be displaced.
+        self.idle_before = idle_before
+        self.is_counted_as_pin = False
+        self.holds_host = False
+        self.holds_device = False
+        self.is_ready = False
+        self.has_ended = False
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    versions: tuple[Version, ...]
+    state: State
+    tier: Tier | None
+    error: str
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """All that the cache knows about one digest."""
+
+    digest: str
+    #: The names under which it was asked for.
+    versions: dict[VersionKey, Version] = field(default_factory=dict)
+    host: HostCopy | None = None
+    resident: Resident | None = None
+    #: Folders that are not trusted: from an earlier run, or changed since they were verified.
+    doubtful: list[Path] = field(default_factory=list)
+    load: Load | None = None
+    is_promoting: bool = False
+    waiting: dict[Claim, None] = field(default_factory=dict)
+    leases: int = 0
+    failures: int = 0
+    error: str = ""
+    #: To be dropped from both tiers as soon as nothing holds it.
+    is_doomed: bool = False
+    #: Its last name has left the catalog.
+    is_retired: bool = False
+
+    def status(self) -> Status | None:
+        tier = Tier.DEVICE if self.resident else Tier.HOST if self.host else None
+        if tier:
+            state = State.RESIDENT
+        elif self.error:  # also during a retry, so that a lasting fault does not flicker
+            state = State.FAILED
+        elif self.load and self.load.has_started:
+            state = State.LOADING
+        elif self.waiting:
+            state = State.WANTED
+        else:
+            return None
+        return Status(tuple(self.versions.values()), state, tier, self.error)

@@ -1,0 +1,99 @@
+"""The Run:ai model streamer, reading into memory that is ours.
+
+Its Python package cannot do that, and imports torch. So this module calls the C interface of its
+library, which changes between minor versions: pyproject.toml bounds the version.
+"""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from lorafleet.errors import PreconditionError
+
+_LIBRARY = "libstreamer/lib/libstreamer.so"
+
+# The streamer reads its settings from the environment, where an operator can override these.
+_SETTINGS = {
+    # One S3 client is enough for one file, and each further one keeps its own buffers.
+    "RUNAI_STREAMER_CONCURRENCY": "1",
+    "RUNAI_STREAMER_S3_MAX_INFLIGHT_MIB": "128",
+    # The default gives up on storage that takes a few seconds to answer.
+    "RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS": "10000",
+}
+
+
+class StreamerError(Exception):
+    """A read failed. The streamer says the same for almost every cause."""
+
+
+class _Device(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int), ("id", ctypes.c_int))
+
+
+def library_path() -> Path:
+    spec = find_spec("runai_model_streamer")
+    path = Path(spec.origin).parent / _LIBRARY if spec and spec.origin else None
+    if path is None or not path.exists():
+        raise PreconditionError(
+            "the agent needs the Run:ai model streamer, on Linux; install 'lorafleet[agent]'"
+        )
+    return path
+
+
+class Streamer:
+    """One per process, and never closed: a read cannot be cancelled, so the process is killed."""
+
+    def __init__(self) -> None:
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
+        self._library = ctypes.CDLL(str(library_path()))
+        self._library.runai_file_streamer_response_str.restype = ctypes.c_char_p
+        self._handle = ctypes.c_void_p()
+        self._check(self._library.runai_file_streamer_start(ctypes.byref(self._handle)))
+
+    def configure_s3(self, settings: Mapping[str, str]) -> None:
+        """Set the credentials, region and endpoint. They cannot be changed afterwards."""
+        if "endpoint" in settings:  # other servers than AWS's take the bucket in the path
+            os.environ.setdefault("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "0")
+        strings = ctypes.c_char_p * len(settings)
+        keys = strings(*(key.encode() for key in settings))
+        values = strings(*(value.encode() for value in settings.values()))
+        set_credentials = self._library.runai_file_streamer_set_credentials
+        self._check(set_credentials(self._handle, keys, values, ctypes.c_uint(len(settings))))
+
+    def submit(self, uri: str, offset: int, size: int, address: int) -> int:
+        """Start reading a range of a file to an address. Returns the read's id."""
+        read_id = ctypes.c_uint64()
+        code = self._library.runai_file_streamer_request(
+            self._handle,
+            ctypes.byref(read_id),
+            ctypes.c_uint32(1),  # files
+            (ctypes.c_char_p * 1)(os.fsencode(uri)),
+            (ctypes.c_uint32 * 1)(1),  # ranges in each file
+            (ctypes.c_size_t * 1)(offset),
+            (ctypes.c_size_t * 1)(size),
+            (ctypes.c_void_p * 1)(address),
+            _Device(0, 0),  # host memory
+        )
+        self._check(code)
+        return read_id.value
+
+    def wait(self) -> int:
+        """The id of the next read to finish."""
+        read_id = ctypes.c_uint64()
+        code = self._library.runai_file_streamer_response(
+            self._handle,
+            ctypes.byref(read_id),
+            ctypes.byref(ctypes.c_uint32()),  # the file's index
+            ctypes.byref(ctypes.c_uint32()),  # the range's index
+            ctypes.byref(ctypes.c_int()),  # whether the submission is done
+            ctypes.c_uint(0),  # no timeout
+        )
+        self._check(code)
+        return read_id.value
+
+    def _check(self, code: int) -> None:
+        if code:
+            raise StreamerError(self._library.runai_file_streamer_response_str(code).decode())
