@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lorafleet.cli import catalog, daemons, fleet, versions
+from lorafleet.cli import agent, catalog, fleet, serve, versions
 from lorafleet.cli.output import complain
 from lorafleet.errors import LorafleetError
 
@@ -53,7 +53,7 @@ def _refusals_exit_with_1(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Run": {"serve": daemons.serve, "agent": daemons.agent},
+    "Run": {"serve": serve.serve, "agent": agent.agent},
     "Adapters": {
         "register": catalog.register,
         "list": catalog.list_adapters,

@@ -1,0 +1,62 @@
+"""The command that runs an agent."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from lorafleet.cli.daemon import needs_extra, setting, start_logging
+from lorafleet.wire.channels import DEFAULT_REGISTRY
+
+
+def agent(
+    registry: Annotated[
+        str, setting("REGISTRY", "HOST:PORT[,…]", "The registry, or its replicas.")
+    ] = DEFAULT_REGISTRY,
+    name: Annotated[
+        str | None, setting("NAME", "ID", "The worker's name; by default HOSTNAME-DEVICE.")
+    ] = None,
+    pool: Annotated[str, setting("POOL", "NAME", "The worker's group.")] = "default",
+    device: Annotated[str, setting("DEVICE", "auto|cpu|cuda:N", "Where to cache.")] = "auto",
+    device_memory: Annotated[
+        str | None, setting("DEVICE_MEMORY", "SIZE", "The device tier's budget; 4GiB by default.")
+    ] = None,
+    host_memory: Annotated[
+        str | None,
+        setting("HOST_MEMORY", "SIZE", "The host tier's budget; by default twice the device's."),
+    ] = None,
+    unpinned_memory: Annotated[
+        str | None,
+        setting("UNPINNED_MEMORY", "SIZE", "What pins must leave; by default the largest version."),
+    ] = None,
+    host_dir: Annotated[
+        Path | None, setting("HOST_DIR", "DIR", "The host tier; by default in /dev/shm.")
+    ] = None,
+    socket: Annotated[
+        Path | None, setting("SOCKET", "PATH", "Serve engines on this Unix socket.")
+    ] = None,
+    max_loads: Annotated[int, setting("MAX_LOADS", "N", "Loads that run at once.")] = 4,
+    stall_timeout: Annotated[
+        float, setting("STALL_TIMEOUT", "SECONDS", "Kill and retry a load that stalls this long.")
+    ] = 60,
+) -> None:
+    """Run the agent of one GPU."""
+    start_logging()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with needs_extra("agent"), suppress(KeyboardInterrupt):
+        from lorafleet.worker_agent import Agent
+
+        with Agent(
+            registry,
+            name=name,
+            pool=pool,
+            device=device,
+            device_memory=device_memory,
+            host_memory=host_memory,
+            unpinned_memory=unpinned_memory,
+            host_dir=host_dir,
+            socket=socket,
+            max_loads=max_loads,
+            stall_timeout=stall_timeout,
+        ) as running:
+            running.wait()
