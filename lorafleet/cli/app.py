@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lorafleet.cli import agent, catalog, fleet, serve, versions
+from lorafleet.cli import agent, catalog, fleet, inspect, serve, versions
 from lorafleet.cli.output import complain
 from lorafleet.errors import LorafleetError
 
@@ -55,6 +55,7 @@ def _refusals_exit_with_1(command: Callable[..., None]) -> Callable[..., None]:
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Run": {"serve": serve.serve, "agent": agent.agent},
     "Adapters": {
+        "inspect": inspect.inspect,
         "register": catalog.register,
         "list": catalog.list_adapters,
         "show": catalog.show,

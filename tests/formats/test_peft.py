@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, ModuleKind
 from tests.formats.files import refusal, scales, scanned
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following alpha_pattern")
 
 
 def toy():

@@ -1,0 +1,97 @@
+"""The command that checks an adapter's files without a registry."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lorafleet.cli import options, output
+from lorafleet.cli.daemon import needs_extra
+from lorafleet.client import absolute_uri
+from lorafleet.errors import UnusableFileError
+from lorafleet.manifest import Layout, ModuleKind, ModuleSpec
+from lorafleet.sizes import format_size
+
+if TYPE_CHECKING:
+    from lorafleet.scan import ScannedAdapter
+
+
+def inspect(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="PATH_OR_URI", help="An adapter's folder, weights file or config."),
+    ],
+    alpha: Annotated[float | None, typer.Option(help="In place of the files' own alpha.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say what an adapter's files are, and whether they would be accepted. Needs no registry."""
+    with needs_extra("files"):
+        from lorafleet.scan import scan
+        from lorafleet.storage import Storage, parse_location
+
+    try:
+        adapter = scan(Storage(), parse_location(absolute_uri(source)), alpha=alpha)
+    except UnusableFileError as error:
+        if as_json:
+            output.print_json({"accepted": False, "error": str(error)})
+        raise
+    if as_json:
+        output.print_json(_report(adapter))
+    else:
+        _print(adapter)
+
+
+def _report(adapter: "ScannedAdapter") -> dict[str, object]:
+    layout = adapter.manifest.layout
+    return {
+        "accepted": True,
+        "uri": str(adapter.location),
+        "dialect": layout.dialect,
+        "digest": adapter.digest,
+        "weights_sha256": adapter.weights_sha256,
+        "size_bytes": adapter.manifest.chunks.file_size,
+        "dtypes": _dtypes(layout),
+        "rank": layout.rank,
+        "base_model": adapter.base_model,
+        "license": adapter.license,
+        "trigger_words": adapter.trigger_words,
+        "warnings": adapter.warnings,
+        "modules": layout.modules,
+    }
+
+
+def _print(adapter: "ScannedAdapter") -> None:
+    layout = adapter.manifest.layout
+    output.print_fields(
+        {
+            "file": adapter.location,
+            "dialect": layout.dialect,
+            "size": format_size(adapter.manifest.chunks.file_size),
+            "dtype": ", ".join(_dtypes(layout)),
+            "digest": adapter.digest,
+            "base model": adapter.base_model or "unknown",
+            "license": adapter.license or "unknown",
+            "trigger words": ", ".join(adapter.trigger_words),
+        }
+    )
+    output.say("")
+    headers = ("MODULES", "KIND", "RANK", "SCALE", "FOR EXAMPLE")
+    output.print_table(headers, _module_rows(layout.modules), "no modules")
+    output.say("\nit would be accepted")
+    output.warn(adapter.warnings)
+
+
+def _module_rows(modules: Iterable[ModuleSpec]) -> list[tuple[object, ...]]:
+    groups: dict[tuple[ModuleKind, int, float], list[str]] = defaultdict(list)
+    for module in modules:
+        groups[module.kind, module.rank, module.scale].append(module.name)
+    return [
+        (len(names), kind, rank, f"{scale:g}", names[0])
+        for (kind, rank, scale), names in groups.items()
+    ]
+
+
+def _dtypes(layout: Layout) -> list[str]:
+    matrices = {key for module in layout.modules for key in (module.a_key, module.b_key)}
+    return sorted({tensor.dtype for tensor in layout.tensors if tensor.key in matrices})
