@@ -1,0 +1,26 @@
+# Two images: `--target registry`, which has no torch, and `--target agent`, for a CPU or a GPU.
+
+FROM python:3.11-slim-bookworm AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /dist /source && cp /source/constraints.txt /dist/
+
+FROM python:3.11-slim-bookworm AS base
+ENV PYTHONUNBUFFERED=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+RUN useradd --uid 10001 --create-home lorafleet \
+    && install --directory --owner lorafleet /var/lib/lorafleet /run/lorafleet
+ENTRYPOINT ["lorafleet"]
+
+FROM base AS agent
+RUN --mount=from=wheel,source=/dist,target=/dist --mount=type=cache,target=/root/.cache/pip \
+    pip install --constraint /dist/constraints.txt "$(echo /dist/*.whl)[agent]"
+USER 10001
+CMD ["agent"]
+
+FROM base AS registry
+RUN --mount=from=wheel,source=/dist,target=/dist --mount=type=cache,target=/root/.cache/pip \
+    pip install --constraint /dist/constraints.txt "$(echo /dist/*.whl)[registry]"
+USER 10001
+ENV LORAFLEET_LISTEN=0.0.0.0:50051 LORAFLEET_DATA_DIR=/var/lib/lorafleet
+EXPOSE 50051
+HEALTHCHECK --interval=5s --start-period=30s CMD ["lorafleet", "workers", "--json"]
+CMD ["serve"]

@@ -1,0 +1,99 @@
+"""The Compose file and the Dockerfile ask only for what the program really takes."""
+
+import json
+import os
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from typer.main import get_command
+
+from lorafleet.cli.app import app
+from lorafleet.sizes import parse_size
+from tests.support import services
+
+ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+OURS = ["registry", "agent", "gpu-agent"]
+
+
+@pytest.fixture(scope="module")
+def compose(tool):
+    def configured(*options):
+        command = [tool("docker-compose"), *options, "config", "--format", "json"]
+        return json.loads(subprocess.check_output(command, cwd=ROOT))["services"]
+
+    return configured
+
+
+@pytest.fixture(scope="module")
+def stack(compose):
+    return compose("--profile", "gpu")
+
+
+def stage(name):
+    return re.search(rf"^FROM \S+ AS {name}\n(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S)[1]
+
+
+def environment_of(service):
+    in_image = re.findall(r"(LORAFLEET_\w+)=(\S+)", stage(service["build"]["target"]))
+    return dict(in_image) | service["environment"]
+
+
+def parse(arguments, environment):
+    """Parse a command line as the CLI would, without running it."""
+    name, *options = arguments
+    with mock.patch.dict(os.environ, environment):
+        return get_command(app).commands[name].make_context(name, options)
+
+
+def test_gpu_is_needed_only_with_its_profile(compose, stack):
+    assert set(compose()) == {"postgres", "s3", "registry", "agent"}
+    (gpu,) = stack["gpu-agent"]["deploy"]["resources"]["reservations"]["devices"]
+    assert gpu["capabilities"] == ["gpu"]
+
+
+def test_ports_are_published_on_loopback_only(stack):
+    ports = [port for service in stack.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_every_flag_and_variable_is_one_that_the_command_takes(stack, name):
+    environment = environment_of(stack[name])
+    context = parse(stack[name]["command"], environment)
+
+    known = {parameter.envvar for parameter in context.command.params}
+    assert {variable for variable in environment if variable.startswith("LORAFLEET_")} <= known
+
+
+def test_images_run_commands_that_exist():
+    commands = [json.loads(line) for line in re.findall(r"CMD (\[.*\])", DOCKERFILE)]
+    parsed = [parse([word for word in command if word != "lorafleet"], {}) for command in commands]
+    assert [context.info_name for context in parsed] == ["agent", "workers", "serve"]
+
+
+@pytest.mark.parametrize("target", ["registry", "agent"])
+def test_image_installs_its_own_extra_and_drops_root(target):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+    assert f".whl)[{target}]" in stage(target)
+    assert target in project["optional-dependencies"]
+    assert re.search(r"^USER [1-9]", stage(target), re.M)
+
+
+@pytest.mark.parametrize("name", ["agent", "gpu-agent"])
+def test_agent_finds_the_registry_and_has_shared_memory_for_its_host_tier(stack, name):
+    settings = environment_of(stack[name])
+    port = environment_of(stack["registry"])["LORAFLEET_LISTEN"].removeprefix("0.0.0.0:")
+
+    assert settings["LORAFLEET_REGISTRY"] == f"registry:{port}"
+    assert int(stack[name]["shm_size"]) > parse_size(settings["LORAFLEET_HOST_MEMORY"])
+
+
+def test_stack_runs_the_images_that_the_tests_run(stack):
+    assert stack["postgres"]["image"] == services.POSTGRES_IMAGE
+    assert stack["s3"]["image"] == services.S3_IMAGE
