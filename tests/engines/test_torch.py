@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from lorafleet import AgentClient
 from lorafleet.acquiring import LeaseSource
 from lorafleet.engines.torch import LoraRuntime
 from lorafleet.errors import ModelMismatchError, NotFoundError, PreconditionError, StrengthError
@@ -163,6 +164,15 @@ def test_moved_alias_is_followed(runtime, agent, client, tmp_path):
     assert not torch.equal(output(runtime, "sql:2"), first)
     assert torch.equal(output(runtime, "sql"), output(runtime, "sql:2"))
     assert torch.equal(output(runtime, "sql:1"), first)
+
+
+def test_sidecar_serves_what_an_agent_in_the_process_serves(runtime, model, start_agent, host_dir):
+    start_agent(name="sidecar", socket=host_dir / "agent.sock")
+    selection = ["sql", {"name": "tone", "scale": 1.5}]
+
+    with AgentClient(host_dir / "agent.sock") as sidecar:
+        served = output(LoraRuntime(model, sidecar), selection)
+    assert torch.equal(served, output(runtime, selection))
 
 
 def test_threads_never_see_each_others_selections(runtime, model, agent):
