@@ -98,7 +98,7 @@ class CatalogStore:
         """Newest first. A `below` of 0 starts from the newest."""
         query = sa.select(versions).filter_by(name=name).order_by(versions.c.number.desc())
         if below:
-            query = query.where(versions.c.number < below)
+            query = query.where(versions.c.number < sa.literal(below, sa.BigInteger))
         with self._database.read() as connection:
             found = [catalog_rows.version_from(r) for r in connection.execute(query.limit(limit))]
         if not found and not below:

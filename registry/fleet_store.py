@@ -1,6 +1,6 @@
 """The transactions on workers and their inventories."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -29,7 +29,7 @@ class FleetStore:
                 raise _displaced(holder)
             row = asdict(worker) | _usage(report) | {"instance": instance, "stream_id": stream_id}
             del row["connected"]
-            upsert(connection, workers, [row])
+            upsert(connection, workers, [_storable(row)])
             connection.execute(sa.delete(inventory).filter_by(worker=worker.name))
             _apply(connection, worker.name, report)
 
@@ -90,7 +90,13 @@ def _apply(connection: sa.Connection, worker: str, report: Report) -> None:
             worker=worker, name=sa.bindparam("gone"), version=sa.bindparam("number")
         )
         connection.execute(one, [{"gone": name, "number": n} for name, n in report.removed])
-    upsert(connection, inventory, [asdict(replace(e, worker=worker)) for e in report.changed])
+    rows = [_storable(asdict(entry) | {"worker": worker}) for entry in report.changed]
+    upsert(connection, inventory, rows)
+
+
+def _storable(row: dict[str, Any]) -> dict[str, Any]:
+    """Postgres takes no NUL, which an error can quote from a file."""
+    return {k: v.replace("\0", "\ufffd") if isinstance(v, str) else v for k, v in row.items()}
 
 
 def _displaced(holder: sa.Row[Any]) -> ConflictError:

@@ -1,0 +1,94 @@
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+from lorafleet.fleet import State
+from tests.registry.streams import resident
+from tests.support.adapters import write_adapter
+
+
+def rows(result):
+    return [line.split() for line in result.stdout.splitlines()[1:]]
+
+
+def test_register_takes_a_relative_path_and_its_options(run, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_adapter(tmp_path / "out").parent)
+    assert "would register sql:1" in run("register", "sql", "out", "--dry-run").stdout
+    result = run("register", "sql", "out", "--label", "a=b=c", "--default-strength", "0")
+    assert result.stdout.startswith("registered sql:1")
+    adapter = client.get("sql")
+    assert (adapter.labels, adapter.default_strength) == ({"a": "b=c"}, 0)
+    assert "already registered" in run("register", "sql", "out").stderr
+
+
+def test_list_and_show_give_tables_and_json(run, publish):
+    assert "lorafleet register" in run("list").stdout
+    assert run("list", "--json") == []
+    version = publish("sql", license="MIT", description="Writes SQL")
+    [row] = rows(run("list"))
+    assert row[:2] == ["sql", "1"]
+    assert "MIT" in row
+    assert run("list", "--json")[0]["latest"]["digest"] == version.digest
+    assert all(text in run("show", "sql").stdout for text in ("Writes SQL", "latest", version.uri))
+    assert run("show", "sql", "--json")["versions"][0]["number"] == 1
+
+
+def test_workers_and_inventory_give_tables_and_json(run, connect, publish):
+    assert "lorafleet agent" in run("workers").stdout
+    connect(holds=[resident(publish("sql"), pinned=True)]).sync()
+    assert rows(run("workers"))[0][:4] == ["gpu-0", "default", "cpu", "connected"]
+    assert run("workers", "--json")[0]["connected"] is True
+    assert rows(run("inventory"))[0][4:7] == ["resident", "device", "yes"]
+    assert run("inventory", "--json")[0]["state"] == "resident"
+    assert run("inventory", "--worker", "gpu-1", "--json") == []
+
+
+def test_markup_and_terminal_codes_are_shown_as_text(run, connect, publish):
+    version = publish("sql", description="[/bold] [red]x[/red] :smile:")
+    connect(holds=[replace(resident(version), state=State.FAILED, error="\x1b[2J[/]")]).sync()
+    assert "[/bold] [red]x[/red] :smile:" in run("show", "sql").stdout
+    assert r"\x1b[2J[/]" in run("inventory").stdout
+
+
+def test_commands_take_an_adapter_through_its_life(run, connect, publish):
+    publish("sql")
+    publish("sql")
+    connect().sync()
+    run("update", "sql", "--max-strength", 3)
+    run("alias", "sql", "prod", 1, "--expected-version", 0)
+    assert run("resolve", "sql:prod", "--strength", 3).stdout.startswith("sql:1 at 3")
+    assert run("pin", "sql:prod").stdout == "pinned sql:prod on every worker\n"
+    assert "pinned" in run("evict", "sql:1", status=1).stderr
+    assert run("prefetch", "sql").stdout == "asked gpu-0 to load sql\n"
+    assert run("unpin", "sql:prod").stdout.startswith("unpinned")
+    assert "sql:prod still names it" in run("revoke", "sql:1").stderr
+    run("delete", "sql")
+    assert run("events", "--json")[-1]["kind"] == "adapter.deleted"
+    assert [row[0] for row in rows(run("events", "sql", "--after", 7))] == ["8", "9"]
+
+
+def test_refusal_exits_with_1_and_misuse_with_2(run):
+    refused = run("show", "absent", status=1)
+    assert (refused.stdout, refused.stderr.split(":")[0]) == ("", "error")
+    assert "KEY=VALUE" in run("update", "sql", "--label", "team", status=2).stderr
+
+
+def test_unreachable_registry_is_named(run):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert address in run("list", "--registry", address, status=1).stderr
+
+
+def test_options_are_read_from_the_environment(run, publish):
+    publish("sql")
+    result = run("resolve", "sql", LORAFLEET_JSON="1", LORAFLEET_RESOLVE_STRENGTH="0.5")
+    assert json.loads(result.stdout)["strength"] == 0.5
+
+
+def test_client_commands_need_only_the_base_install():
+    heavy = "torch", "sqlalchemy", "boto3", "numpy", "regex"
+    script = f"import sys, lorafleet.cli.app; print(*sys.modules.keys() & {heavy})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
