@@ -1,29 +1,23 @@
 """The hashes that identify a version's content."""
 
 import hashlib
-from dataclasses import dataclass
+
+from blake3 import blake3
+
+from lorafleet.manifest import Chunks
 
 CHUNK_SIZE = 1024 * 1024
-_HASH_SIZE = hashlib.sha256().digest_size
+_HASH_SIZE = blake3.digest_size
 
 
-@dataclass(frozen=True, slots=True)
-class Chunks:
-    """The sha256 of each chunk of a file, so that it can be verified in any order."""
-
-    file_size: int
-    chunk_size: int
-    #: The raw hashes, end to end.
-    hashes: bytes
-
-    def match(self, file: memoryview, start: int, end: int) -> bool:
-        """Whether `file[start:end]` holds the registered bytes. `start` begins a chunk."""
-        for offset in range(start, end, self.chunk_size):
-            position = offset // self.chunk_size * _HASH_SIZE
-            with file[offset : offset + self.chunk_size] as chunk:
-                if hashlib.sha256(chunk).digest() != self.hashes[position : position + _HASH_SIZE]:
-                    return False
-        return True
+def chunks_match(chunks: Chunks, file: memoryview, start: int, end: int) -> bool:
+    """Whether `file[start:end]` holds the registered bytes. `start` begins a chunk."""
+    for offset in range(start, end, chunks.chunk_size):
+        position = offset // chunks.chunk_size * _HASH_SIZE
+        with file[offset : offset + chunks.chunk_size] as chunk:
+            if blake3(chunk).digest() != chunks.hashes[position : position + _HASH_SIZE]:
+                return False
+    return True
 
 
 class WeightsHasher:
@@ -31,7 +25,7 @@ class WeightsHasher:
 
     def __init__(self) -> None:
         self._whole = hashlib.sha256()
-        self._chunk = hashlib.sha256()
+        self._chunk = blake3()
         self._finished_chunks = bytearray()
         self._size = 0
 
@@ -45,7 +39,7 @@ class WeightsHasher:
             rest = rest[len(part) :]
             if self._size % CHUNK_SIZE == 0:
                 self._finished_chunks += self._chunk.digest()
-                self._chunk = hashlib.sha256()
+                self._chunk = blake3()
 
     def sha256(self) -> str:
         """What `sha256sum` prints for the file."""

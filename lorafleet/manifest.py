@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from lorafleet.hashing import Chunks
-
 #: The names of a version's files in a lease's folder, whatever they were called at the source.
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
@@ -63,6 +61,19 @@ class Layout:
     def rank(self) -> int:
         """The largest rank of any module."""
         return max(module.rank for module in self.modules)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """A hash of each chunk of a file, so that chunks can be verified in any order.
+
+    They are BLAKE3: as safe as sha256 against a forged object, and twice as fast on every load.
+    """
+
+    file_size: int
+    chunk_size: int
+    #: The raw hashes, end to end.
+    hashes: bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,11 @@ class Packing:
     size_bytes: int
 
 
+def is_aligned(tensors: Iterable[TensorSpec]) -> bool:
+    """Whether tensors can be used where they lie in the file. The format does not promise it."""
+    return all(tensor.offset % DTYPE_SIZES[tensor.dtype] == 0 for tensor in tensors)
+
+
 def pack(tensors: Iterable[TensorSpec]) -> Packing:
     """Lay the tensors out in as few copies as possible: one, for an ordinary file.
 

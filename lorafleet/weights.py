@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from lorafleet.manifest import DTYPE_SIZES, Layout, ModuleKind, ModuleSpec
-from lorafleet.packing import Packing, pack
+from lorafleet.packing import Packing, is_aligned, pack
 
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16,
@@ -58,7 +58,7 @@ def map_file(path: Path, size: int, *, shared: bool = False) -> torch.Tensor:
 def map_weights(path: Path, size: int, layout: Layout) -> Weights:
     """Weights in CPU memory. The mapping is private, so a stray write cannot reach the file."""
     file = map_file(path, size)
-    if all(spec.offset % DTYPE_SIZES[spec.dtype] == 0 for spec in layout.tensors):
+    if is_aligned(layout.tensors):
         return Weights(file, {spec.key: spec.offset for spec in layout.tensors}, layout)
     packing = pack(layout.tensors)
     return Weights(copy_packed(file, packing, file.device), packing.offsets, layout)

@@ -17,7 +17,7 @@ from lorafleet.errors import (
     SourceNotFoundError,
     UnusableFileError,
 )
-from lorafleet.hashing import content_digest
+from lorafleet.hashing import chunks_match, content_digest
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
 from lorafleet.scan import scan
 from lorafleet.storage import Reader, Storage, parse_location
@@ -185,7 +185,7 @@ def test_manifest_locates_and_verifies_the_files_bytes(tmp_path):
     data = (tmp_path / WEIGHTS_FILE).read_bytes()
     assert adapter.weights_sha256 == hashlib.sha256(data).hexdigest()
     assert adapter.manifest.chunks.file_size == len(data)
-    assert adapter.manifest.chunks.match(memoryview(data), 0, len(data))
+    assert chunks_match(adapter.manifest.chunks, memoryview(data), 0, len(data))
     assert {
         spec.key: data[spec.offset : spec.offset + spec.size_bytes]
         for spec in adapter.manifest.layout.tensors

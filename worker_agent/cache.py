@@ -354,7 +354,9 @@ class Cache:
         for slot, host in hosts:
             resident, error = None, None
             try:
-                resident = Resident(next(self._resident_ids), host, host.staged.promote())
+                resident = Resident(
+                    next(self._resident_ids), host, host.staged.promote(host.weights_file)
+                )
             except LorafleetError as caught:
                 error = type(caught)(*caught.args)
             except Exception:

@@ -3,7 +3,6 @@
 import logging
 import mmap
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +10,7 @@ import torch
 
 from lorafleet.errors import InvalidArgumentError, NoRoomError, PreconditionError
 from lorafleet.manifest import Layout
-from lorafleet.packing import pack
+from lorafleet.packing import is_aligned, pack
 from lorafleet.refs import quoted
 from lorafleet.sizes import format_size
 from lorafleet.weights import Weights, copy_packed, map_file, map_weights
@@ -22,9 +21,10 @@ _REGISTER_PORTABLE = 1
 
 
 class Staged(Protocol):
-    """A verified file of the host tier, ready to be promoted any number of times."""
+    """A file of the host tier, made ready to be promoted any number of times."""
 
-    def promote(self) -> Weights: ...
+    def promote(self, path: str) -> Weights:
+        """Put it on the device. It has been verified by now, and has moved to `path`."""
 
     def close(self) -> None: ...
 
@@ -34,7 +34,8 @@ class Device(Protocol):
     #: Whether promotion takes new memory, so that what it evicts must be freed first.
     copies: bool
 
-    def stage(self, path: Path, size: int, layout: Layout) -> Staged: ...
+    def stage(self, path: Path, size: int, layout: Layout, *, is_filled: bool) -> Staged:
+        """Do what can be done without the file's bytes, which may still be arriving."""
 
 
 def open_device(name: str) -> Device:
@@ -58,21 +59,23 @@ class CpuDevice:
     name = "cpu"
     copies = False
 
-    def stage(self, path: Path, size: int, layout: Layout) -> Staged:
+    def stage(self, path: Path, size: int, layout: Layout, *, is_filled: bool) -> Staged:
         return _MappableFile(path, size, layout)
 
 
-@dataclass(frozen=True, slots=True)
 class _MappableFile:
-    path: Path
-    size: int
-    layout: Layout
+    def __init__(self, path: Path, size: int, layout: Layout) -> None:
+        self._size = size
+        self._layout = layout
+        # A mapping shows what is written to its file later; a copy would not.
+        self._mapped = map_weights(path, size, layout) if is_aligned(layout.tensors) else None
 
-    def promote(self) -> Weights:
-        return map_weights(self.path, self.size, self.layout)
+    def promote(self, path: str) -> Weights:
+        mapped, self._mapped = self._mapped, None
+        return mapped or map_weights(Path(path), self._size, self._layout)
 
     def close(self) -> None:
-        """Each mapping ends with its last tensor."""
+        self._mapped = None
 
 
 class CudaDevice:
@@ -83,8 +86,8 @@ class CudaDevice:
         # A side stream, so that a promotion never waits behind the engine's kernels.
         self._stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
-    def stage(self, path: Path, size: int, layout: Layout) -> Staged:
-        return _PageLockedFile(path, size, layout, self._stream)
+    def stage(self, path: Path, size: int, layout: Layout, *, is_filled: bool) -> Staged:
+        return _PageLockedFile(path, size, layout, self._stream, is_filled)
 
 
 class CudaWeights(Weights):
@@ -109,14 +112,17 @@ class CudaWeights(Weights):
 class _PageLockedFile:
     """The GPU reads page-locked memory by itself, at the full speed of the bus."""
 
-    def __init__(self, path: Path, size: int, layout: Layout, stream: torch.cuda.Stream) -> None:
+    def __init__(
+        self, path: Path, size: int, layout: Layout, stream: torch.cuda.Stream, is_filled: bool
+    ) -> None:
         self._layout = layout
         self._packing = pack(layout.tensors)
         self._stream = stream
         self._file = map_file(path, size, shared=True)
-        # Map the pages by reading them. The driver would fault them in as writes, which would
-        # change the modification time by which agents know that a file is unwritten.
-        self._file[:: mmap.PAGESIZE].max()
+        if is_filled:
+            # Map the pages by reading them. The driver would fault them in as writes, which would
+            # change the modification time by which our peers know that the file is unwritten.
+            self._file[:: mmap.PAGESIZE].max()
         self._runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         with torch.cuda.device(stream.device):
             code = self._runtime.cudaHostRegister(self._file.data_ptr(), size, _REGISTER_PORTABLE)
@@ -126,7 +132,7 @@ class _PageLockedFile:
                 "cannot page-lock %s (%s): copies will be slower; is it a tmpfs?", path, code
             )
 
-    def promote(self) -> Weights:
+    def promote(self, path: str) -> Weights:
         copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
         try:
             with torch.cuda.stream(self._stream):

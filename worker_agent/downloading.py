@@ -1,6 +1,7 @@
 """Brings a version's weights from storage into a file, or says why it could not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,11 +14,11 @@ from lorafleet.errors import (
     SourceNotFoundError,
     UnavailableError,
 )
-from lorafleet.hashing import Chunks
+from lorafleet.manifest import Chunks
 from lorafleet.sizes import format_size
 from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.host_tier import HostTier
-from lorafleet.worker_agent.loader_messages import Outcome, Read, Reply
+from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
 from lorafleet.worker_agent.loaders import Loader, LoaderPool
 from lorafleet.worker_agent.s3_settings import S3Settings
 
@@ -43,32 +44,51 @@ class Downloader:
 
     def make_spare(self, size: int) -> Spare:
         spare = Spare(self._host.new_file(), self._loaders.take())
-        spare.loader.prepare(spare.path, size)
+        spare.loader.send(Prepare(str(spare.path), size))
         return spare
 
     def drop_spare(self, spare: Spare) -> None:
-        spare.loader.prepare(spare.path, 0)
+        spare.loader.send(Prepare(str(spare.path), 0))
         spare.path.unlink(missing_ok=True)
         self._loaders.give_back(spare.loader)
 
+    @contextmanager
     def download(
-        self, version: Version, chunks: Chunks, spare: Spare | None, on_slow: Callable[[], None]
-    ) -> Path:
-        """A new file with the verified weights. The spare is used up either way."""
+        self,
+        version: Version,
+        get_chunks: Callable[[], Chunks],
+        spare: Spare | None,
+        on_slow: Callable[[], None],
+    ) -> Iterator[Path]:
+        """Yield a new file while it is being filled. It is verified when the block ends.
+
+        The spare is used up, whatever happens.
+        """
         loader = spare.loader if spare else None
         path = spare.path if spare else self._host.new_file()
+
+        def expect_progress(loader: Loader) -> bool:
+            reply = loader.receive(self._stall_timeout, on_slow)
+            if reply.outcome in (Outcome.PROGRESS, Outcome.VERIFIED):
+                return reply.outcome is Outcome.PROGRESS
+            loader.kill()
+            on_slow()
+            raise _explain(version, reply)
+
         try:
-            self._host.make_space(chunks.file_size)
+            self._host.make_space(version.size_bytes)
             settings = self._s3.current() if version.uri.startswith("s3://") else None
-            read = Read(version.uri, str(path), chunks, settings)
+            read = Read(version.uri, str(path), version.size_bytes, settings)
             if loader and not loader.can_take(read):
                 self._loaders.discard(loader)
                 loader = None
             loader = loader or self._loaders.take(lambda idle: idle.can_take(read))
-            reply = loader.read(read, self._stall_timeout, on_slow)
-            if reply.outcome is not Outcome.VERIFIED:
-                on_slow()
-                raise _explain(version, reply)
+            loader.send(read)
+            loader.send(get_chunks())
+            expect_progress(loader)
+            yield path
+            while expect_progress(loader):
+                pass
         except BaseException:
             if loader:
                 self._loaders.discard(loader)
@@ -76,7 +96,6 @@ class Downloader:
             self._s3.forget()
             raise
         self._loaders.give_back(loader)
-        return path
 
     def close(self) -> None:
         self._loaders.close()

@@ -5,14 +5,15 @@ import mmap
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from lorafleet.catalog import Version
 from lorafleet.errors import LorafleetError, NoRoomError, UnusableFileError
-from lorafleet.hashing import Chunks
-from lorafleet.manifest import WEIGHTS_FILE, Layout, Manifest
+from lorafleet.hashing import chunks_match
+from lorafleet.manifest import WEIGHTS_FILE, Chunks, Layout, Manifest
 from lorafleet.scan import scan
 from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.devices import Device, Staged
@@ -68,7 +69,7 @@ class Fetcher:
 
     def fetch(self, attempt: Attempt) -> HostCopy:
         try:
-            manifest = self._manifest(attempt)
+            manifest = cache(lambda: self._manifest(attempt))
             rejected: set[Path] = set()
             give_up_on_peer = time.monotonic() + self._peer_timeout
             while True:
@@ -102,7 +103,9 @@ class Fetcher:
                 return _rescan(version, str(copy / WEIGHTS_FILE))
         return _rescan(version, version.uri)
 
-    def _adopt(self, attempt: Attempt, manifest: Manifest, rejected: set[Path]) -> HostCopy | None:
+    def _adopt(
+        self, attempt: Attempt, manifest: Callable[[], Manifest], rejected: set[Path]
+    ) -> HostCopy | None:
         for copy in set(self._host.copies(attempt.version.digest)) - rejected:
             try:
                 link = self._host.link(copy)
@@ -112,34 +115,46 @@ class Fetcher:
                 rejected.add(copy)
                 continue
             self._drop_spare(attempt)
-            try:
-                if _holds(link, manifest.chunks):
-                    return self._publish(link, attempt.version, manifest, was_downloaded=False)
-            finally:
-                link.unlink(missing_ok=True)
+            with ExitStack() as undo:
+                undo.callback(link.unlink, missing_ok=True)
+                if _holds(link, manifest().chunks):
+                    staged = self._stage(link, manifest(), undo, is_filled=True)
+                    return self._publish(link, attempt, manifest(), staged, undo, downloaded=False)
             log.warning("not adopting %s: it does not match its registered hashes", copy)
             rejected.add(copy)
         return None
 
-    def _download(self, attempt: Attempt, manifest: Manifest) -> HostCopy:
+    def _download(self, attempt: Attempt, manifest: Callable[[], Manifest]) -> HostCopy:
         spare, attempt.spare = attempt.spare, None
-        file = self._downloader.download(attempt.version, manifest.chunks, spare, attempt.on_slow)
-        try:
-            return self._publish(file, attempt.version, manifest, was_downloaded=True)
-        finally:
-            file.unlink(missing_ok=True)
+        version, on_slow = attempt.version, attempt.on_slow
+        with ExitStack() as undo:
+            with self._downloader.download(
+                version, lambda: manifest().chunks, spare, on_slow
+            ) as file:
+                undo.callback(file.unlink, missing_ok=True)
+                staged = self._stage(file, manifest(), undo, is_filled=False)
+            return self._publish(file, attempt, manifest(), staged, undo, downloaded=True)
+
+    def _stage(self, file: Path, manifest: Manifest, undo: ExitStack, *, is_filled: bool) -> Staged:
+        size = manifest.chunks.file_size
+        staged = self._device.stage(file, size, manifest.layout, is_filled=is_filled)
+        undo.callback(staged.close)
+        return staged
 
     def _publish(
-        self, file: Path, version: Version, manifest: Manifest, *, was_downloaded: bool
+        self,
+        file: Path,
+        attempt: Attempt,
+        manifest: Manifest,
+        staged: Staged,
+        undo: ExitStack,
+        *,
+        downloaded: bool,
     ) -> HostCopy:
-        folder = self._host.publish(file, version.digest, manifest.config)
-        weights, size, layout = folder / WEIGHTS_FILE, version.size_bytes, manifest.layout
-        try:
-            staged = self._device.stage(weights, size, layout)
-        except BaseException:
-            self._host.remove(folder)
-            raise
-        return HostCopy(folder, str(weights), size, layout, staged, was_downloaded)
+        folder = self._host.publish(file, attempt.version.digest, manifest.config)
+        undo.pop_all()
+        weights, size = str(folder / WEIGHTS_FILE), manifest.chunks.file_size
+        return HostCopy(folder, weights, size, manifest.layout, staged, downloaded)
 
     def _drop_spare(self, attempt: Attempt) -> None:
         spare, attempt.spare = attempt.spare, None
@@ -167,4 +182,4 @@ def _holds(path: Path, chunks: Chunks) -> bool:
         if os.fstat(file.fileno()).st_size != chunks.file_size:
             return False
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as memory, memoryview(memory) as view:
-            return chunks.match(view, 0, chunks.file_size)
+            return chunks_match(chunks, view, 0, chunks.file_size)

@@ -12,10 +12,13 @@ import select
 import sys
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from lorafleet.hashing import CHUNK_SIZE, chunks_match
+from lorafleet.manifest import Chunks
 from lorafleet.sizes import MIB
 from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
 from lorafleet.worker_agent.streamer import Streamer, StreamerError
@@ -69,7 +72,7 @@ class _Loader:
         self._agent = agent
         self._streamer = Streamer()
         self._hashers = ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0))))
-        self._prepared: _Target | None = None
+        self._target: _Target | None = None
 
     def run(self) -> None:
         while True:
@@ -77,37 +80,39 @@ class _Loader:
             if isinstance(command, Prepare):
                 self._prepare(command)
             else:
-                with closing(self._target(command.path, command.chunks.file_size)) as target:
-                    reply = self._try_read(command, target)
-                    self._agent.send(reply)
-                    if reply.outcome is not Outcome.VERIFIED:
-                        os._exit(1)
+                reply = self._try_read(command)
+                self._agent.send(reply)
+                if reply.outcome is not Outcome.VERIFIED:
+                    return
+                self._close()  # after the reply, since unmapping takes a while
 
-    def _target(self, path: str, size: int) -> _Target:
-        target, self._prepared = self._prepared, None
-        if target and target.path == path:
-            target.resize(size)
-            return target
-        if target:
-            target.close()
-        return _Target(path, size)
+    def _open(self, path: str, size: int) -> _Target:
+        if self._target and self._target.path == path:
+            self._target.resize(size)
+        else:
+            self._close()
+            self._target = _Target(path, size)
+        return self._target
+
+    def _close(self) -> None:
+        if self._target:
+            self._target.close()
+        self._target = None
 
     def _prepare(self, command: Prepare) -> None:
         if command.size == 0:
-            if self._prepared:
-                self._prepared.close()
-            self._prepared = None
+            self._close()
             return
         with suppress(OSError):  # the read will meet the same fault, and report it
-            self._prepared = target = self._target(command.path, command.size)
+            target = self._open(command.path, command.size)
             for start in range(0, command.size, _PREPARE_STEP):
                 if self._agent.poll():
                     return
                 target.make_ready(min(start + _PREPARE_STEP, command.size))
 
-    def _try_read(self, command: Read, target: _Target) -> Reply:
+    def _try_read(self, command: Read) -> Reply:
         try:
-            self._read(command, target)
+            self._read(command, self._open(command.path, command.size))
         except _MismatchError:
             return Reply(Outcome.MISMATCH)
         except StreamerError as error:
@@ -121,40 +126,47 @@ class _Loader:
         """Pages are made ready, filled and hashed at the same time, each for another range."""
         if command.s3_settings is not None:
             self._streamer.configure_s3(command.s3_settings)
-        chunks = command.chunks
-        unsent = _ranges(chunks.file_size, chunks.chunk_size)[::-1]
+        unsent = _ranges(command.size)[::-1]
         in_flight: dict[int, range] = {}
-        checks: list[Future[bool]] = []
-        reported = time.monotonic()
-        file = memoryview(target.memory)
-        while unsent or in_flight:
-            while unsent and len(in_flight) * _MAX_RANGE < _IN_FLIGHT:
+
+        def submit_more() -> None:
+            while unsent and sum(map(len, in_flight.values())) < _IN_FLIGHT:
                 part = unsent.pop()
                 target.make_ready(part.stop)
                 address = target.address + part.start
                 in_flight[self._streamer.submit(command.uri, part.start, len(part), address)] = part
+
+        self._agent.send(Reply(Outcome.PROGRESS))
+        reported = time.monotonic()
+        submit_more()
+        chunks: Chunks = self._agent.recv()
+        if chunks.file_size != command.size or CHUNK_SIZE % chunks.chunk_size:
+            raise _MismatchError
+        file = memoryview(target.memory)
+        checks: deque[Future[bool]] = deque()
+        while in_flight:
             part = in_flight.pop(self._streamer.wait())
             # The last ranges are split, so that every core helps with the tail.
-            step = len(part) if len(in_flight) > 1 else chunks.chunk_size
-            checks += [
-                self._hashers.submit(chunks.match, file, start, min(start + step, part.stop))
+            step = len(part) if len(in_flight) > 1 else CHUNK_SIZE
+            checks += (
+                self._hashers.submit(
+                    chunks_match, chunks, file, start, min(start + step, part.stop)
+                )
                 for start in part[::step]
-            ]
-            while checks and checks[0].done():
-                if not checks.pop(0).result():
+            )
+            submit_more()
+            while checks and (checks[0].done() or not in_flight):
+                if not checks.popleft().result():
                     raise _MismatchError
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 self._agent.send(Reply(Outcome.PROGRESS))
                 reported = time.monotonic()
-        if not all(check.result() for check in checks):
-            raise _MismatchError
         file.release()
 
 
-def _ranges(size: int, chunk_size: int) -> list[range]:
+def _ranges(size: int) -> list[range]:
     """Whole chunks each, and several even for a small file, so that hashing can start early."""
-    chunks_each = max(1, -(-min(_MAX_RANGE, size // _MIN_RANGES) // chunk_size))
-    step = chunks_each * chunk_size
+    step = max(1, -(-min(_MAX_RANGE, size // _MIN_RANGES) // CHUNK_SIZE)) * CHUNK_SIZE
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 

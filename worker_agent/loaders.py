@@ -4,14 +4,13 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Pipe
-from pathlib import Path
 
 from lorafleet.errors import UnavailableError
-from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
+from lorafleet.manifest import Chunks
+from lorafleet.worker_agent.loader_messages import Prepare, Read, Reply
 
 #: A load that makes no progress for this long stops counting against the limit on loads.
 _SLOW_SECONDS = 1.0
@@ -41,27 +40,23 @@ class Loader:
         same_settings = None in (read.s3_settings, self._s3_settings)
         return self.is_alive() and (same_settings or read.s3_settings == self._s3_settings)
 
-    def prepare(self, path: Path, size: int) -> None:
-        """Have a file's pages made ready in the background. A size of 0 lets go of them."""
-        with suppress(OSError):
-            self._connection.send(Prepare(str(path), size))
+    def send(self, message: Prepare | Read | Chunks) -> None:
+        if isinstance(message, Read) and message.s3_settings is not None:
+            self._s3_settings = message.s3_settings
+        with suppress(OSError):  # if the process has ended, `receive` says why
+            self._connection.send(message)
 
-    def read(self, read: Read, stall_timeout: float, on_slow: Callable[[], None]) -> Reply:
-        if read.s3_settings is not None:
-            self._s3_settings = read.s3_settings
+    def receive(self, stall_timeout: float, on_slow: Callable[[], None]) -> Reply:
+        patience = min(_SLOW_SECONDS, stall_timeout)
         try:
-            self._connection.send(read)
-            while True:
-                deadline = time.monotonic() + stall_timeout
-                if not self._connection.poll(min(_SLOW_SECONDS, stall_timeout)):
-                    on_slow()
-                    if not self._connection.poll(max(0, deadline - time.monotonic())):
-                        raise UnavailableError(f"storage sent too little for {stall_timeout:g} s")
-                reply: Reply = self._connection.recv()
-                if reply.outcome is not Outcome.PROGRESS:
-                    return reply
+            if not self._connection.poll(patience):
+                on_slow()
+                if not self._connection.poll(stall_timeout - patience):
+                    raise UnavailableError(f"storage sent too little for {stall_timeout:g} s")
+            reply: Reply = self._connection.recv()
         except (EOFError, OSError):
             raise UnavailableError("the loader process died; is memory short?") from None
+        return reply
 
     def kill(self) -> None:
         self._process.kill()

@@ -26,15 +26,15 @@ class Manifest(_message.Message):
 
     FILE_SIZE_FIELD_NUMBER: _builtins.int
     CHUNK_SIZE_FIELD_NUMBER: _builtins.int
-    CHUNK_SHA256_FIELD_NUMBER: _builtins.int
+    CHUNK_BLAKE3_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     file_size: _builtins.int
     """The size of the weights file."""
     chunk_size: _builtins.int
     """The size of every chunk but the last."""
-    chunk_sha256: _builtins.bytes
-    """The raw sha256 of each chunk, end to end."""
+    chunk_blake3: _builtins.bytes
+    """The 32-byte BLAKE3 hash of each chunk, end to end."""
     config: _builtins.bytes
     """The config file, byte for byte. Unset where the dialect has none."""
     @_builtins.property
@@ -46,13 +46,13 @@ class Manifest(_message.Message):
         *,
         file_size: _builtins.int = ...,
         chunk_size: _builtins.int = ...,
-        chunk_sha256: _builtins.bytes = ...,
+        chunk_blake3: _builtins.bytes = ...,
         config: _builtins.bytes | None = ...,
         layout: Global___Layout | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "config", b"config", "layout", b"layout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "chunk_sha256", b"chunk_sha256", "chunk_size", b"chunk_size", "config", b"config", "file_size", b"file_size", "layout", b"layout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "chunk_blake3", b"chunk_blake3", "chunk_size", b"chunk_size", "config", b"config", "file_size", b"file_size", "layout", b"layout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__config: _TypeAlias = _typing.Literal["config"]  # noqa: Y015
     _WhichOneofArgType__config: _TypeAlias = _typing.Literal["_config", b"_config"]  # noqa: Y015

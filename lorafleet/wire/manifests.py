@@ -1,7 +1,6 @@
 """Manifests as messages, and back."""
 
-from lorafleet.hashing import Chunks
-from lorafleet.manifest import Layout, Manifest, ModuleKind, ModuleSpec, TensorSpec
+from lorafleet.manifest import Chunks, Layout, Manifest, ModuleKind, ModuleSpec, TensorSpec
 from lorafleet.v1 import manifest_pb2 as pb
 
 
@@ -9,7 +8,7 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
     return pb.Manifest(
         file_size=manifest.chunks.file_size,
         chunk_size=manifest.chunks.chunk_size,
-        chunk_sha256=manifest.chunks.hashes,
+        chunk_blake3=manifest.chunks.hashes,
         config=manifest.config,
         layout=encode_layout(manifest.layout),
     )
@@ -17,7 +16,7 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
 
 def decode_manifest(message: pb.Manifest) -> Manifest:
     return Manifest(
-        Chunks(message.file_size, message.chunk_size, message.chunk_sha256),
+        Chunks(message.file_size, message.chunk_size, message.chunk_blake3),
         message.config if message.HasField("config") else None,
         decode_layout(message.layout),
     )
