@@ -80,6 +80,14 @@ class Registration:
 
 
 @dataclass(frozen=True, slots=True)
+class Correction:
+    """The outcome of correcting a version's record."""
+
+    version: Version
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Resolution:
     """The version and strength that a request would get."""
 
@@ -88,6 +96,8 @@ class Resolution:
     digest: str
     strength: float
     license: str
+    #: The licence of its base model, which binds it too; empty unless one is recorded.
+    base_license: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,21 +2,26 @@
 
 import getpass
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import grpc
 from google.protobuf.field_mask_pb2 import FieldMask
 
-from lorafleet.catalog import Adapter, Event, Pin, Registration, Resolution, Version
+from lorafleet.catalog import Adapter, Correction, Event, Pin, Registration, Resolution, Version
+from lorafleet.errors import InvalidArgumentError
 from lorafleet.fleet import InventoryEntry, Worker
+from lorafleet.licensing import Impact, Licensing
+from lorafleet.refs import LATEST
 from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
 from lorafleet.wire.catalog import decode_adapter, decode_event, decode_pin, decode_version
 from lorafleet.wire.channels import USER_HEADER, open_channel, registry_address
 from lorafleet.wire.errors import decode_error
 from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
+from lorafleet.wire.licensing import decode_policy
 
 Response = TypeVar("Response")
 
@@ -80,8 +85,19 @@ class Client:
         reply = self._call(self._stub.GetAdapter, pb.GetAdapterRequest(name=name))
         return decode_adapter(reply.adapter)
 
-    def adapters(self) -> list[Adapter]:
-        pages = self._pages(self._stub.ListAdapters, pb.ListAdaptersRequest())
+    def adapters(
+        self,
+        *,
+        base_model: str = "",
+        license: str = "",
+        labels: Mapping[str, str] | None = None,
+        text: str = "",
+    ) -> list[Adapter]:
+        """The adapters that match every filter that is given, by name."""
+        request = pb.ListAdaptersRequest(
+            base_model=base_model, license=license, labels=labels, text=text
+        )
+        pages = self._pages(self._stub.ListAdapters, request)
         return [decode_adapter(adapter) for page in pages for adapter in page.adapters]
 
     def update(
@@ -94,6 +110,7 @@ class Client:
         min_strength: float | None = None,
         max_strength: float | None = None,
         etag: str = "",
+        validate_only: bool = False,
     ) -> Adapter:
         """Change the fields that are given. With an etag, only if nobody else has meanwhile."""
         values: dict[str, Any] = {
@@ -104,7 +121,9 @@ class Client:
             "max_strength": max_strength,
         }
         mask = FieldMask(paths=[field for field, value in values.items() if value is not None])
-        request = pb.UpdateAdapterRequest(name=name, etag=etag, update_mask=mask, **values)
+        request = pb.UpdateAdapterRequest(
+            name=name, etag=etag, validate_only=validate_only, update_mask=mask, **values
+        )
         return decode_adapter(self._call(self._stub.UpdateAdapter, request).adapter)
 
     def delete(self, name: str, *, force: bool = False, etag: str = "") -> None:
@@ -117,6 +136,28 @@ class Client:
         pages = self._pages(self._stub.ListVersions, pb.ListVersionsRequest(name=name))
         return [decode_version(version) for page in pages for version in page.versions]
 
+    def correct(
+        self,
+        ref: str,
+        *,
+        license: str | None = None,
+        base_model: str | None = None,
+        source_url: str | None = None,
+        etag: str = "",
+        validate_only: bool = False,
+    ) -> Correction:
+        """Change the fields that are given in a version's record. An empty string clears one."""
+        request = pb.UpdateVersionRequest(
+            ref=ref,
+            license=license,
+            base_model=base_model,
+            source_url=source_url,
+            etag=etag,
+            validate_only=validate_only,
+        )
+        reply = self._call(self._stub.UpdateVersion, request)
+        return Correction(decode_version(reply.version), tuple(reply.warnings))
+
     def set_alias(
         self, name: str, alias: str, version: int, *, expected_version: int | None = None
     ) -> Adapter:
@@ -125,6 +166,13 @@ class Client:
             name=name, alias=alias, version=version, expected_version=expected_version
         )
         return decode_adapter(self._call(self._stub.SetAlias, request).adapter)
+
+    def rollback(
+        self, name: str, alias: str = LATEST, *, expected_version: int | None = None
+    ) -> Version:
+        """Move an alias back to the servable version that it named before, and return that."""
+        request = pb.RollbackAliasRequest(name=name, alias=alias, expected_version=expected_version)
+        return decode_version(self._call(self._stub.RollbackAlias, request).version)
 
     def revoke(self, ref: str, reason: str = "") -> Version:
         """Stop a version from being served, for good."""
@@ -135,7 +183,14 @@ class Client:
         """The version and strength that a request would get."""
         request = pb.ResolveAdapterRequest(ref=ref, strength=strength)
         reply = self._call(self._stub.ResolveAdapter, request)
-        return Resolution(reply.name, reply.version, reply.digest, reply.strength, reply.license)
+        return Resolution(
+            reply.name,
+            reply.version,
+            reply.digest,
+            reply.strength,
+            reply.license,
+            reply.base_license,
+        )
 
     def pin(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
         """Keep a ref on the devices of a worker, a pool or every worker. Returns any warnings."""
@@ -162,19 +217,50 @@ class Client:
         return [decode_worker(worker) for page in pages for worker in page.workers]
 
     def inventory(
-        self, *, name: str = "", worker: str = "", pool: str = ""
+        self, *, name: str = "", worker: str = "", pool: str = "", license: str = ""
     ) -> list[InventoryEntry]:
-        request = pb.ListInventoryRequest(name=name, worker=worker, pool=pool)
+        request = pb.ListInventoryRequest(name=name, worker=worker, pool=pool, license=license)
         pages = self._pages(self._stub.ListInventory, request)
         return [decode_inventory_entry(entry) for page in pages for entry in page.entries]
 
-    def events(self, *, after_revision: int = 0, name: str = "") -> list[Event]:
+    def licensing(self) -> Licensing:
+        """Every pool's licence policy, and every base model's licence."""
+        reply = self._call(self._stub.GetLicensing, pb.GetLicensingRequest())
+        policies = {pool: decode_policy(reply.policies[pool]) for pool in sorted(reply.policies)}
+        return Licensing(policies, dict(sorted(reply.base_licenses.items())))
+
+    def set_policy(
+        self,
+        pool: str,
+        *,
+        allow: Sequence[str] = (),
+        deny: Sequence[str] = (),
+        allow_unknown: bool | None = None,
+        validate_only: bool = False,
+    ) -> Impact:
+        """Replace a pool's licence policy. By default, an allow list shuts out unknown licences."""
+        if isinstance(allow, str) or isinstance(deny, str):
+            raise InvalidArgumentError("allow and deny are lists of licences, not strings")
+        policy = LicensePolicy(allow=allow, deny=deny, allow_unknown=allow_unknown)
+        request = pb.SetLicensePolicyRequest(pool=pool, policy=policy, validate_only=validate_only)
+        return _impact(self._call(self._stub.SetLicensePolicy, request))
+
+    def set_base_license(
+        self, base_model: str, license: str, *, validate_only: bool = False
+    ) -> Impact:
+        """Record a base model's licence, which binds its adapters too. `unknown` removes it."""
+        request = pb.SetBaseLicenseRequest(
+            base_model=base_model, license=license, validate_only=validate_only
+        )
+        return _impact(self._call(self._stub.SetBaseLicense, request))
+
+    def events(self, *, after_revision: int | None = None, name: str = "") -> list[Event]:
         """The writes to the catalog, oldest first."""
         request = pb.ListEventsRequest(after_revision=after_revision, name=name)
         pages = self._pages(self._stub.ListEvents, request)
         return [decode_event(event) for page in pages for event in page.events]
 
-    def watch(self, *, after_revision: int = 0, name: str = "") -> Iterator[Event]:
+    def watch(self, *, after_revision: int | None = None, name: str = "") -> Iterator[Event]:
         """Follow the writes. After an error, resume from the last revision that was seen."""
         request = pb.WatchEventsRequest(after_revision=after_revision, name=name)
         stream = self._stub.WatchEvents(request, metadata=self._metadata)
@@ -219,6 +305,10 @@ def absolute_uri(uri: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(text)
     is_path = path.startswith(("./", "../", "/")) or os.path.exists(path)
     return os.path.join(os.getcwd(), path) if is_path else text
+
+
+def _impact(reply: pb.SetLicensePolicyResponse | pb.SetBaseLicenseResponse) -> Impact:
+    return Impact(tuple(map(decode_inventory_entry, reply.forbidden)), tuple(reply.warnings))
 
 
 def _user_metadata() -> tuple[tuple[str, str], ...]:

@@ -67,6 +67,12 @@ class RevokedError(PreconditionError):
     reason = "REVOKED"
 
 
+class LicenseError(PreconditionError):
+    """The pool's licence policy forbids the version."""
+
+    reason = "LICENSE_FORBIDDEN"
+
+
 class IntegrityError(PreconditionError):
     """A version's object was overwritten or deleted after it was registered."""
 
@@ -84,6 +90,13 @@ class ConflictError(LorafleetError):
 
     code = "ABORTED"
     reason = "CONFLICT"
+
+
+class LogGapError(LorafleetError):
+    """The event log does not hold what follows a revision, so it cannot be followed from there."""
+
+    code = "OUT_OF_RANGE"
+    reason = "LOG_GAP"
 
 
 class NoRoomError(LorafleetError):

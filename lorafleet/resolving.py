@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 from lorafleet.catalog import Adapter, Version
 from lorafleet.errors import NotFoundError, RevokedError
+from lorafleet.licensing import Terms
 from lorafleet.refs import Ref
 from lorafleet.strength import StrengthRange
 
@@ -61,6 +62,8 @@ class CatalogUpdate:
     entries: tuple[CatalogEntry, ...] = ()
     removed: tuple[str, ...] = ()
     snapshot: bool = False
+    #: The terms of the follower's pool. None means unchanged; a snapshot always has them.
+    terms: Terms | None = None
 
 
 def resolve(

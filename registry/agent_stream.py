@@ -119,7 +119,7 @@ class _Subscriber:
     async def _send_news(self) -> None:
         if self._position == self._feed.position:
             return
-        update = self._feed.update_from(self._position)
+        update = self._feed.update_from(self._position, self._worker.pool)
         hints = filter(self._is_our_hint, self._feed.events_after(self._hinted_revision))
         self._position, self._hinted_revision = update.position, update.position.revision
         for page in encode_update(update):

@@ -1,7 +1,7 @@
 """The SQL that turns catalog entries into rows, and back."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,8 +9,9 @@ import sqlalchemy as sa
 
 from lorafleet.catalog import Adapter, Pin, Version
 from lorafleet.refs import LATEST
+from lorafleet.registry import filters
 from lorafleet.registry.database import upsert
-from lorafleet.registry.tables import adapters, aliases, manifests, pins, versions
+from lorafleet.registry.tables import adapters, aliases, facets, manifests, pins, versions
 from lorafleet.resolving import CatalogEntry
 
 
@@ -48,6 +49,22 @@ def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> l
     ]
 
 
+def matching_names(
+    connection: sa.Connection, wanted: filters.AdapterFilter, after: str, limit: int
+) -> Sequence[str]:
+    """One page of the names that a filter matches, in order."""
+    tables = [facets.alias() for _ in wanted.facets]
+    # Walking a facet's own key skips the adapters that lack it, however many they are.
+    key = (tables[0] if tables else adapters).c.folded_name
+    query = sa.select(adapters.c.name).where(key > after.lower()).order_by(key).limit(limit)
+    for table, facet in zip(tables, wanted.facets, strict=True):
+        query = query.join(table, table.c.folded_name == adapters.c.folded_name)
+        query = query.where(table.c.facet == facet)
+    if wanted.text:
+        query = query.where(adapters.c.folded_text.contains(wanted.text, autoescape=True))
+    return connection.scalars(query).all()
+
+
 def load_entries(
     connection: sa.Connection, names: Collection[str] | None
 ) -> dict[str, CatalogEntry]:
@@ -63,8 +80,9 @@ def load_entries(
 def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: CatalogEntry) -> None:
     """Write the rows in which `new` differs from `old`."""
     adapter, name = new.adapter, new.adapter.name
-    row = {c.name: getattr(adapter, c.name) for c in adapters.c if c.name != "folded_name"}
-    upsert(connection, adapters, [row | {"folded_name": name.lower()}])
+    derived = {"folded_name": name.lower(), "folded_text": filters.folded_text(adapter)}
+    row = {c.name: getattr(adapter, c.name) for c in adapters.c if c.name not in derived}
+    upsert(connection, adapters, [row | derived])
     old_versions = old.versions if old else {}
     changed = [v for number, v in new.versions.items() if old_versions.get(number) != v]
     upsert(connection, versions, [asdict(version) for version in changed])
@@ -73,6 +91,11 @@ def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: Catalog
         _replace_rows(connection, aliases, name, alias_rows)
     if adapter.pins != (old.adapter.pins if old else ()):
         _replace_rows(connection, pins, name, [asdict(pin) for pin in adapter.pins])
+    if (current := filters.facets_of(new)) != (filters.facets_of(old) if old else set()):
+        connection.execute(sa.delete(facets).filter_by(folded_name=name.lower()))
+        if current:
+            rows = [{"facet": facet, "folded_name": name.lower()} for facet in current]
+            connection.execute(sa.insert(facets), rows)
 
 
 def delete_entry(connection: sa.Connection, entry: CatalogEntry) -> None:

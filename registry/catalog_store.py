@@ -1,23 +1,28 @@
 """The catalog's transactions. Each write commits together with its event."""
 
-import hashlib
-import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from lorafleet.catalog import Adapter, Event, Registration, Version
-from lorafleet.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
+from lorafleet.catalog import Adapter, Registration, Version
+from lorafleet.errors import AlreadyExistsError, NotFoundError
 from lorafleet.refs import Ref
-from lorafleet.registry import catalog_rows, event_log, registration
+from lorafleet.registry import (
+    alias_moves,
+    catalog_rows,
+    edits,
+    event_log,
+    registration,
+    request_ids,
+)
 from lorafleet.registry.database import Database, upsert
-from lorafleet.registry.edits import HINT_KINDS, Edit, revised
-from lorafleet.registry.event_log import LoggedEvent
+from lorafleet.registry.edits import HINT_KINDS, ROLLED_BACK, Edit, revised
+from lorafleet.registry.filters import AdapterFilter
 from lorafleet.registry.registration import Submission
-from lorafleet.registry.tables import adapters, manifests, requests, version_counters, versions
-from lorafleet.resolving import CatalogEntry, LogPosition, unknown_adapter
+from lorafleet.registry.tables import adapters, manifests, version_counters, versions
+from lorafleet.resolving import CatalogEntry, unknown_adapter
 from lorafleet.scan import ScannedAdapter
 
 
@@ -27,16 +32,6 @@ class Written:
 
     before: CatalogEntry
     after: CatalogEntry
-
-
-@dataclass(frozen=True, slots=True)
-class Changes:
-    """Events, with the entries that they touched as of the last of them."""
-
-    events: list[LoggedEvent]
-    entries: dict[str, CatalogEntry]
-    #: `entries` is the whole catalog, and `events` is the end of the log.
-    whole: bool
 
 
 class CatalogStore:
@@ -49,7 +44,7 @@ class CatalogStore:
         name = submission.name
         with self._database.write() as connection:
             revision, now = event_log.lock(connection), datetime.now(UTC)
-            if earlier := _earlier_answer(connection, submission):
+            if earlier := request_ids.earlier_answer(connection, submission):
                 return earlier
             _check_letter_case(connection, name)
             old = catalog_rows.load_entries(connection, [name]).get(name)
@@ -63,23 +58,32 @@ class CatalogStore:
                     upsert(connection, version_counters, [counted])
                     upsert(connection, manifests, [{"digest": files.digest, "body": manifest}])
                 entry = _commit(connection, name, old, outcome.edit, actor, revision, now)
-                _remember_answer(connection, submission, outcome)
+                request_ids.remember(connection, submission, outcome, revision)
         assert entry is not None
         return Registration(entry.adapter, outcome.version, outcome.warnings, outcome.created)
 
     def earlier_answer(self, submission: Submission) -> Registration | None:
         """What a call with the same request id was answered, if there was one."""
         with self._database.read() as connection:
-            return _earlier_answer(connection, submission)
+            return request_ids.earlier_answer(connection, submission)
 
-    def write(self, name: str, actor: str, decide: Callable[[CatalogEntry], Edit]) -> Written:
+    def write(
+        self,
+        name: str,
+        actor: str,
+        decide: Callable[[CatalogEntry], Edit],
+        validate_only: bool = False,
+    ) -> Written:
         """Apply an edit to an existing adapter, with every other writer shut out."""
-        with self._database.write() as connection:
-            revision, now = event_log.lock(connection), datetime.now(UTC)
-            if old := catalog_rows.load_entries(connection, [name]).get(name):
-                new = _commit(connection, name, old, decide(old), actor, revision, now)
-                return Written(old, new or old)
-        raise self._unknown(name)
+        return self._write(name, actor, lambda _, entry: decide(entry), validate_only)
+
+    def rollback(self, name: str, alias: str, expected: int | None, actor: str) -> Version:
+        def decide(connection: sa.Connection, entry: CatalogEntry) -> Edit:
+            edit = edits.rollback(entry, alias, alias_moves.left(connection, name, alias), expected)
+            alias_moves.rewind(connection, name, alias, int(edit.details["version"]))
+            return edit
+
+        return self._write(name, actor, decide).after.find(Ref(name, alias=alias))
 
     def adapter(self, name: str) -> Adapter:
         with self._database.read() as connection:
@@ -87,11 +91,9 @@ class CatalogStore:
                 return found[0]
         raise self._unknown(name)
 
-    def adapters(self, after: str, limit: int) -> list[Adapter]:
-        folded = adapters.c.folded_name
-        page = sa.select(adapters.c.name).where(folded > after.lower()).order_by(folded)
+    def adapters(self, wanted: AdapterFilter, after: str, limit: int) -> list[Adapter]:
         with self._database.read() as connection:
-            names = connection.scalars(page.limit(limit)).all()
+            names = catalog_rows.matching_names(connection, wanted, after, limit)
             return catalog_rows.load_adapters(connection, names)
 
     def versions(self, name: str, below: int, limit: int) -> list[Version]:
@@ -113,22 +115,23 @@ class CatalogStore:
             raise NotFoundError("no version has this digest; its adapter was deleted")
         return body
 
-    def events(self, after: int, limit: int, name: str) -> list[Event]:
-        with self._database.read() as connection:
-            return [logged.event for logged in event_log.after(connection, after, limit, name)]
-
-    def changes(self, position: LogPosition | None, most: int) -> Changes:
-        """What followed a position, or everything if the log lacks it or it is too far back."""
-        with self._database.read() as connection:
-            if position is not None:
-                events = event_log.after(connection, position.revision - 1, most)
-                is_in_log = not position.revision or (events and events.pop(0).position == position)
-                if is_in_log and len(events) < most - 1:
-                    names = {logged.event.name for logged in events}
-                    entries = catalog_rows.load_entries(connection, names) if names else {}
-                    return Changes(events, entries, whole=False)
-            events = event_log.newest(connection, most)
-            return Changes(events, catalog_rows.load_entries(connection, None), whole=True)
+    def _write(
+        self,
+        name: str,
+        actor: str,
+        decide: Callable[[sa.Connection, CatalogEntry], Edit],
+        validate_only: bool = False,
+    ) -> Written:
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            if old := catalog_rows.load_entries(connection, [name]).get(name):
+                edit = decide(connection, old)
+                if validate_only:
+                    return Written(old, edit.entry or old)
+                return Written(
+                    old, _commit(connection, name, old, edit, actor, revision, now) or old
+                )
+        raise self._unknown(name)
 
     def _unknown(self, name: str) -> NotFoundError:
         with self._database.read() as connection:
@@ -152,6 +155,8 @@ def _commit(
     elif new is not None:
         new = revised(new, etag=str(revision), update_time=now)
         catalog_rows.save_entry(connection, old, new)
+        if old is not None and edit.kind != ROLLED_BACK:
+            alias_moves.record(connection, old.adapter, new.adapter, revision)
     elif old is not None:
         catalog_rows.delete_entry(connection, old)
     event_log.append(connection, revision, edit.kind, name, actor, edit.details, now)
@@ -165,38 +170,3 @@ def _check_letter_case(connection: sa.Connection, name: str) -> None:
             f"{name} differs from the adapter {other} only in letter case; "
             f"write {other} to add a version, or choose another name"
         )
-
-
-def _fingerprint(submission: Submission) -> str:
-    return hashlib.sha256(json.dumps(asdict(submission), sort_keys=True).encode()).hexdigest()
-
-
-def _remember_answer(
-    connection: sa.Connection, submission: Submission, outcome: registration.Outcome
-) -> None:
-    if submission.request_id:
-        answer = sa.insert(requests).values(
-            request_id=submission.request_id,
-            fingerprint=_fingerprint(submission),
-            number=outcome.version.number,
-            created=outcome.created,
-            warnings=list(outcome.warnings),
-        )
-        connection.execute(answer)
-
-
-def _earlier_answer(connection: sa.Connection, submission: Submission) -> Registration | None:
-    if not submission.request_id:
-        return None
-    query = sa.select(requests).filter_by(request_id=submission.request_id)
-    answer = connection.execute(query).one_or_none()
-    if answer is None:
-        return None
-    if answer.fingerprint != _fingerprint(submission):
-        raise InvalidArgumentError("this request_id was used for another request; use a new one")
-    name = submission.name
-    entry = catalog_rows.load_entries(connection, [name]).get(name)
-    if entry is None:
-        raise NotFoundError(f"this request_id registered {name}, since deleted; use a new one")
-    version = entry.servable(Ref(name, number=answer.number))
-    return Registration(entry.adapter, version, tuple(answer.warnings), answer.created)

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from lorafleet.catalog import Adapter, Pin, Version
 from lorafleet.errors import ConflictError, NotFoundError, PreconditionError
 from lorafleet.fleet import HintAction, Worker
 from lorafleet.refs import LATEST, Ref, parse_ref
+from lorafleet.registry.fields import without_location
 from lorafleet.resolving import CatalogEntry
 from lorafleet.strength import plain
 
 HINT_KINDS = {f"hint.{action}": action for action in HintAction}
+ROLLED_BACK = "alias.rolled_back"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,18 @@ class AdapterFields:
         return details
 
 
+@dataclass(frozen=True, slots=True)
+class VersionFields:
+    """New values for what can be corrected in a version. None leaves a value as it is."""
+
+    license: str | None = None
+    base_model: str | None = None
+    source_url: str | None = None
+
+    def applied_to(self, version: Version) -> Version:
+        return replace(version, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
 def update(entry: CatalogEntry, fields: AdapterFields, etag: str) -> Edit:
     _check_etag(entry.adapter, etag)
     changed = CatalogEntry(fields.applied_to(entry.adapter), entry.versions)
@@ -77,17 +91,43 @@ def delete(entry: CatalogEntry, force: bool, etag: str) -> Edit:
     return Edit(None, "adapter.deleted", {"versions": str(len(entry.versions))})
 
 
+def correct(entry: CatalogEntry, ref: Ref, fields: VersionFields, etag: str) -> Edit:
+    _check_etag(entry.adapter, etag)
+    old = entry.find(ref)
+    new = fields.applied_to(old)
+    return Edit(revised(entry, new), "version.updated", corrections(old, new))
+
+
+def corrections(old: Version, new: Version) -> dict[str, str]:
+    """What the log says of a correction. Its readers are not told locations."""
+    details = {"version": str(new.number)}
+    for name in ("license", "base_model", "source_url", "uri"):
+        before, after = getattr(old, name), getattr(new, name)
+        if before != after:
+            shown = without_location if name in ("base_model", "uri") else str
+            details |= {name: shown(after), f"previous_{name}": shown(before)}
+    return details
+
+
 def set_alias(entry: CatalogEntry, alias: str, number: int, expected: int | None) -> Edit:
-    name, aliases = entry.adapter.name, entry.adapter.aliases
-    entry.servable(Ref(name, number=number))
-    current = aliases.get(alias, 0)
-    if expected is not None and expected != current:
-        state = f"is at version {current}" if current else "does not exist"
-        raise ConflictError(
-            f"{name}:{alias} {state}, but version {expected} was expected; look again, then retry"
-        )
-    details = {"alias": alias, "version": str(number), "previous": str(current)}
+    aliases = entry.adapter.aliases
+    entry.servable(Ref(entry.adapter.name, number=number))
+    _check_alias_is_at(entry.adapter, alias, expected)
+    details = {"alias": alias, "version": str(number), "previous": str(aliases.get(alias, 0))}
     return Edit(revised(entry, aliases={**aliases, alias: number}), "alias.set", details)
+
+
+def rollback(entry: CatalogEntry, alias: str, history: Sequence[int], expected: int | None) -> Edit:
+    """`history` is the versions that the alias has left, the most recent first."""
+    current = entry.find(Ref(entry.adapter.name, alias=alias))
+    _check_alias_is_at(entry.adapter, alias, expected)
+    for number in history:
+        if number != current.number and entry.versions[number].revoked_reason is None:
+            return replace(set_alias(entry, alias, number, expected), kind=ROLLED_BACK)
+    raise PreconditionError(
+        f"{current.name}:{alias} named no servable version before {current.number}; "
+        "point it at a version with `lorafleet alias`"
+    )
 
 
 def revoke(entry: CatalogEntry, ref: Ref, reason: str) -> Edit:
@@ -154,6 +194,16 @@ def revised(entry: CatalogEntry, version: Version | None = None, **changes: Any)
 def _check_etag(adapter: Adapter, etag: str) -> None:
     if etag and etag != adapter.etag:
         raise ConflictError(f"{adapter.name} changed since it was read; get it again, then retry")
+
+
+def _check_alias_is_at(adapter: Adapter, alias: str, expected: int | None) -> None:
+    current = adapter.aliases.get(alias, 0)
+    if expected is not None and expected != current:
+        state = f"is at version {current}" if current else "does not exist"
+        raise ConflictError(
+            f"{adapter.name}:{alias} {state}, but version {expected} was expected; "
+            "look again, then retry"
+        )
 
 
 def _target(pin: Pin) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from lorafleet.catalog import Event
-from lorafleet.registry.tables import events, log_head
+from lorafleet.registry.tables import events, log_head, requests
 from lorafleet.resolving import LogPosition
 
 
@@ -54,6 +54,28 @@ def newest(connection: sa.Connection, limit: int) -> list[LoggedEvent]:
     """The last events, oldest first."""
     query = sa.select(events).order_by(events.c.revision.desc()).limit(limit)
     return [_logged(row) for row in connection.execute(query)][::-1]
+
+
+def extent(connection: sa.Connection) -> tuple[int, int]:
+    """The revision before the oldest event that is kept, and that of the newest."""
+    oldest = sa.select(sa.func.min(events.c.revision)).scalar_subquery()
+    first, last = connection.execute(sa.select(oldest, log_head.c.revision)).one()
+    return (first or 1) - 1, last
+
+
+def trim(connection: sa.Connection, before: datetime, most: int) -> int:
+    """Delete up to `most` of the oldest events, with their request ids. Returns how many.
+
+    The newest event stays, because it is the position of every follower that is up to date.
+    """
+    trimmed, last = extent(connection)
+    limit = min(last, trimmed + 1 + most)
+    young = sa.select(sa.func.min(events.c.revision)).where(
+        events.c.revision < limit, events.c.create_time >= before
+    )
+    kept = connection.scalar(young) or limit
+    connection.execute(sa.delete(requests).where(requests.c.revision < kept))
+    return connection.execute(sa.delete(events).where(events.c.revision < kept)).rowcount
 
 
 def _logged(row: sa.Row[Any]) -> LoggedEvent:

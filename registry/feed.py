@@ -4,10 +4,13 @@ import asyncio
 from collections import deque
 from itertools import islice
 
-from lorafleet.catalog import Event
-from lorafleet.registry.catalog_store import CatalogStore, Changes
+from lorafleet.catalog import Event, Version
+from lorafleet.fleet import InventoryEntry
+from lorafleet.licensing import Licensing
 from lorafleet.registry.edits import HINT_KINDS
 from lorafleet.registry.event_log import LoggedEvent
+from lorafleet.registry.event_store import Changes, EventStore
+from lorafleet.registry.license_store import TERMS_KINDS
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
 
 #: How far back a follower may be and still get changes, rather than a snapshot.
@@ -20,8 +23,9 @@ class Feed:
     It belongs to the event loop's thread.
     """
 
-    def __init__(self, store: CatalogStore, remembered: int = REMEMBERED_EVENTS) -> None:
+    def __init__(self, store: EventStore, remembered: int = REMEMBERED_EVENTS) -> None:
         self.catalog: dict[str, CatalogEntry] = {}
+        self.licensing = Licensing()
         self.position = LogPosition()
         self._store = store
         self._remembered = remembered
@@ -46,14 +50,25 @@ class Feed:
         while self.position == position:
             await self._moved.wait()
 
-    def update_from(self, position: LogPosition | None) -> CatalogUpdate:
+    def update_from(self, position: LogPosition | None, pool: str) -> CatalogUpdate:
         """What a follower at this position lacks. One that is off our log gets a snapshot."""
+        terms = self.licensing.terms(pool)
         if position is None or not self._has(position):
-            return CatalogUpdate(self.position, tuple(self.catalog.values()), snapshot=True)
+            entries = tuple(self.catalog.values())
+            return CatalogUpdate(self.position, entries, snapshot=True, terms=terms)
         events = self.events_after(position.revision)
-        names = {event.name for event in events if event.kind not in HINT_KINDS}
-        entries = tuple(self.catalog[name] for name in names if name in self.catalog)
-        return CatalogUpdate(self.position, entries, tuple(names - self.catalog.keys()))
+        names = {event.name for event in events if event.name and event.kind not in HINT_KINDS}
+        return CatalogUpdate(
+            self.position,
+            entries=tuple(self.catalog[name] for name in names if name in self.catalog),
+            removed=tuple(name for name in names if name not in self.catalog),
+            terms=terms if any(event.kind in TERMS_KINDS for event in events) else None,
+        )
+
+    def version_of(self, held: InventoryEntry) -> Version | None:
+        """None if its adapter was deleted. Any thread may ask, since entries are never changed."""
+        entry = self.catalog.get(held.name)
+        return entry.versions.get(held.version) if entry else None
 
     def events_after(self, revision: int) -> list[Event]:
         """The remembered events after a revision, oldest first."""
@@ -74,6 +89,7 @@ class Feed:
             for name in {logged.event.name for logged in changes.events} - changes.entries.keys():
                 self.catalog.pop(name, None)
             self.catalog.update(changes.entries)
+        self.licensing = changes.licensing or self.licensing
         self._recent.extend(changes.events)
         position = self._recent[-1].position if self._recent else LogPosition()
         if position != self.position:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from lorafleet.errors import InvalidArgumentError
+from lorafleet.formats.hints import is_model_id
 from lorafleet.refs import check_fleet_name, quoted
 
 MAX_LINE = 512
@@ -13,6 +14,7 @@ MAX_LABELS = 64
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _LABEL_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,127}")
 _WEB_PAGE = re.compile(r"https?://[^/@\s?#]+([/?#]\S*)?", re.IGNORECASE)
+_CREDENTIALS = re.compile(r"://[^/@]*(:[^@]*)?@")
 _SIGNED = re.compile(r"[?&](x-amz-|x-goog-|sig=|signature=|token=|access_token=)", re.IGNORECASE)
 
 
@@ -47,6 +49,18 @@ def check_source_url(url: str) -> str:
             "source_url must be an http(s) page about the adapter, with no password or signature"
         )
     return url
+
+
+def check_base_model(text: str) -> str:
+    model = check_line("base_model", text).strip()
+    if _SIGNED.search(model) or _CREDENTIALS.search(model):
+        raise InvalidArgumentError("base_model must hold no password or signature; remove it")
+    return model
+
+
+def without_location(model: str) -> str:
+    """A base model's id, or a stand-in where it is a path or a URI."""
+    return model if not model or is_model_id(model) else "(a location)"
 
 
 def check_target(worker: str, pool: str) -> None:

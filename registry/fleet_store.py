@@ -1,7 +1,9 @@
 """The transactions on workers and their inventories."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +15,7 @@ from lorafleet.registry.tables import inventory, workers
 
 #: An agent reports every 5 s. After this much silence its inventory is unknown.
 SILENCE = timedelta(seconds=15)
+_BATCH = 1024
 
 
 class FleetStore:
@@ -60,15 +63,25 @@ class FleetStore:
             return [_worker(row) for row in connection.execute(query)]
 
     def inventory(
-        self, *, name: str, worker: str, pool: str, after: tuple[str, str, int], limit: int
+        self,
+        *,
+        name: str = "",
+        worker: str = "",
+        pool: str = "",
+        after: tuple[str, str, int] = ("", "", 0),
+        limit: int | None = None,
+        keep: Callable[[InventoryEntry], bool] = lambda entry: True,
     ) -> list[InventoryEntry]:
         key = (inventory.c.worker, inventory.c.name, inventory.c.version)
         query = sa.select(inventory, workers.c.stream_id, workers.c.last_seen_time).join(workers)
         filters = {inventory.c.name: name, inventory.c.worker: worker, workers.c.pool: pool}
         query = query.where(*(column == value for column, value in filters.items() if value))
-        query = query.where(sa.tuple_(*key) > after).order_by(*key).limit(limit)
-        with self._database.read() as connection:
-            return [_entry(row) for row in connection.execute(query)]
+        query = query.where(sa.tuple_(*key) > after).order_by(*key)
+        with (
+            self._database.read() as connection,
+            connection.execute(query.execution_options(yield_per=_BATCH)) as rows,
+        ):
+            return list(islice(filter(keep, map(_entry, rows)), limit))
 
 
 def _locked(connection: sa.Connection, name: str) -> sa.Row[Any] | None:

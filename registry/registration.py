@@ -7,7 +7,8 @@ from lorafleet.catalog import Adapter, Version
 from lorafleet.errors import RevokedError
 from lorafleet.packing import pack
 from lorafleet.refs import LATEST
-from lorafleet.registry.edits import AdapterFields, Edit, revised
+from lorafleet.registry import license_names
+from lorafleet.registry.edits import AdapterFields, Edit, VersionFields, corrections, revised
 from lorafleet.resolving import CatalogEntry
 from lorafleet.scan import ScannedAdapter
 from lorafleet.strength import StrengthRange
@@ -15,14 +16,12 @@ from lorafleet.strength import StrengthRange
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """What a publisher asked for. An empty string is a field that was not given."""
+    """What a publisher asked for."""
 
     name: str
     uri: str
     fields: AdapterFields = field(default_factory=AdapterFields)
-    base_model: str = ""
-    license: str = ""
-    source_url: str = ""
+    version_fields: VersionFields = field(default_factory=VersionFields)
     alpha: float | None = None
     stage: bool = False
     validate_only: bool = False
@@ -52,11 +51,13 @@ def register(
 
     version = _new_version(submission, files, next_number, now)
     warnings = files.warnings
+    if submission.version_fields.license is None:
+        warnings += license_names.warnings(files.license, version.license)
     previous = entry.adapter.latest
     if previous and previous.license and not version.license:
         warnings += (
             f"{version.ref} has no licence, although {previous.ref} has {previous.license}; "
-            "register it again with a licence to record one",
+            "record one with `lorafleet correct`",
         )
     aliases = dict(entry.adapter.aliases)
     details = _details(submission, version)
@@ -72,15 +73,10 @@ def _register_again(
 ) -> Outcome:
     if known.revoked_reason is not None:
         raise RevokedError(f"these files are {known.ref}, which was revoked; register other files")
-    version = replace(
-        known,
-        uri=str(files.location),
-        base_model=submission.base_model or known.base_model,
-        license=submission.license or known.license,
-        source_url=submission.source_url or known.source_url,
-    )
+    version = submission.version_fields.applied_to(replace(known, uri=str(files.location)))
     warning = f"these files are already registered as {known.ref}; no alias was moved"
-    edit = Edit(revised(entry, version), "version.updated", _details(submission, version))
+    details = corrections(known, version) | submission.fields.details()
+    edit = Edit(revised(entry, version), "version.updated", details)
     return Outcome(edit, version, False, (*files.warnings, warning))
 
 
@@ -106,7 +102,7 @@ def _empty_entry(name: str, now: datetime) -> CatalogEntry:
 def _new_version(
     submission: Submission, files: ScannedAdapter, number: int, now: datetime
 ) -> Version:
-    return Version(
+    as_found = Version(
         name=submission.name,
         number=number,
         digest=files.digest,
@@ -114,14 +110,15 @@ def _new_version(
         size_bytes=files.manifest.chunks.file_size,
         device_bytes=pack(files.manifest.layout.tensors).size_bytes,
         rank=files.manifest.layout.rank,
-        license=submission.license or files.license,
-        base_model=submission.base_model or files.base_model,
-        source_url=submission.source_url,
+        license=license_names.normalise_found(files.license),
+        base_model=files.base_model,
+        source_url="",
         uri=str(files.location),
         alpha=submission.alpha,
         revoked_reason=None,
         create_time=now,
     )
+    return submission.version_fields.applied_to(as_found)
 
 
 def _details(submission: Submission, version: Version) -> dict[str, str]:

@@ -2,14 +2,20 @@
 
 import math
 
+from google.protobuf.message import Message
+
 from lorafleet.catalog import Pin
 from lorafleet.errors import InvalidArgumentError
+from lorafleet.licensing import Policy
 from lorafleet.refs import Ref, check_name, parse_ref, quoted
-from lorafleet.registry import fields
-from lorafleet.registry.edits import AdapterFields
+from lorafleet.registry import fields, license_names
+from lorafleet.registry.edits import AdapterFields, VersionFields
+from lorafleet.registry.filters import AdapterFilter
 from lorafleet.registry.registration import Submission
 from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.licensing import decode_policy
 
+_MAX_RULES = 256
 _UPDATABLE = ("description", "labels", "default_strength", "min_strength", "max_strength")
 
 
@@ -21,9 +27,7 @@ def submission(request: pb.RegisterAdapterRequest) -> Submission:
         name=check_name(request.name),
         uri=request.uri,
         fields=_adapter_fields(request, _set_fields(request)),
-        base_model=fields.check_line("base_model", request.base_model),
-        license=fields.check_line("license", request.license),
-        source_url=fields.check_source_url(request.source_url),
+        version_fields=version_fields(request),
         alpha=alpha,
         stage=request.stage,
         validate_only=request.validate_only,
@@ -43,6 +47,35 @@ def updated_fields(request: pb.UpdateAdapterRequest) -> AdapterFields:
     return _adapter_fields(request, masked or given)
 
 
+def version_fields(request: pb.RegisterAdapterRequest | pb.UpdateVersionRequest) -> VersionFields:
+    given = _set_fields(request)
+    return VersionFields(
+        license=license_names.normalise(request.license) if "license" in given else None,
+        base_model=fields.check_base_model(request.base_model) if "base_model" in given else None,
+        source_url=fields.check_source_url(request.source_url) if "source_url" in given else None,
+    )
+
+
+def adapter_filter(request: pb.ListAdaptersRequest) -> AdapterFilter:
+    return AdapterFilter.of(
+        base_model=fields.check_line("base_model", request.base_model).strip(),
+        license=request.license and license_names.normalise_id(request.license),
+        labels=fields.check_labels(request.labels),
+        text=fields.check_line("text", request.text),
+    )
+
+
+def policy(request: pb.SetLicensePolicyRequest) -> Policy:
+    given = decode_policy(request.policy)
+    if len(given.allow) + len(given.deny) > _MAX_RULES:
+        raise InvalidArgumentError(f"a policy takes {_MAX_RULES} licences; use '*' to shorten it")
+    allow, deny = (
+        tuple(sorted({license_names.normalise_rule(rule) for rule in rules}))
+        for rules in (given.allow, given.deny)
+    )
+    return Policy(allow, deny, given.allow_unknown)
+
+
 def target(
     request: pb.PinAdapterRequest
     | pb.UnpinAdapterRequest
@@ -55,7 +88,7 @@ def target(
     return ref, Pin(str(ref), request.worker, request.pool)
 
 
-def _set_fields(request: pb.RegisterAdapterRequest | pb.UpdateAdapterRequest) -> set[str]:
+def _set_fields(request: Message) -> set[str]:
     return {descriptor.name for descriptor, _ in request.ListFields()}
 
 

@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,8 +20,10 @@ from lorafleet.registry import schema
 from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.database import POOL_SIZE, Database, driver_message
+from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.license_store import LicenseStore
 from lorafleet.registry.registrar import Registrar
 from lorafleet.registry.service import AdapterRegistry
 from lorafleet.registry.sources import SourceRules
@@ -31,12 +34,18 @@ from lorafleet.wire.channels import SERVER_OPTIONS, split_address
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
+_TRIM_SECONDS = 60
 _SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
 
 
 @asynccontextmanager
 async def serving(
-    listen: str, database_url: str, allowed_sources: Sequence[str] = (), grace: float = 1.0
+    listen: str,
+    database_url: str,
+    allowed_sources: Sequence[str] = (),
+    *,
+    event_retention: timedelta | None = None,
+    grace: float = 1.0,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop while the block runs. Yields the bound address.
 
@@ -55,13 +64,14 @@ async def serving(
         stack.callback(database.close)
         await _migrate(database)
         catalog, fleet = CatalogStore(database), FleetStore(database)
-        feed = Feed(catalog)
+        events, licenses = EventStore(database), LicenseStore(database)
+        feed = Feed(events)
         await feed.refresh()
         registrar = Registrar(catalog, rules)
         stack.callback(registrar.close)
 
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        registry = AdapterRegistry(catalog, fleet, feed, registrar)
+        registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
         add_AgentStreamServicer_to_server(cast(Any, AgentStream(catalog, fleet, feed)), server)
         health_service = health.aio.HealthServicer()
@@ -73,6 +83,8 @@ async def serving(
         await server.start()
         stack.push_async_callback(server.stop, grace)
         stack.callback(asyncio.create_task(_poll(feed, health_service)).cancel)
+        if event_retention is not None:
+            stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
         yield address
 
@@ -117,6 +129,16 @@ async def _poll(feed: Feed, health_service: Any) -> None:
         if is_serving != was_serving:
             await _set_health(health_service, serving=is_serving)
             was_serving = is_serving
+
+
+async def _keep_trimmed(events: EventStore, retention: timedelta) -> None:
+    while True:
+        try:
+            while await asyncio.to_thread(events.trim, datetime.now(UTC) - retention):
+                pass
+        except Exception as error:
+            log.warning("cannot trim the event log: %s", driver_message(error))
+        await asyncio.sleep(min(retention.total_seconds(), _TRIM_SECONDS))
 
 
 async def _set_health(health_service: Any, *, serving: bool) -> None:

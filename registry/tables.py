@@ -64,6 +64,7 @@ requests = sa.Table(
     sa.Column("number", sa.Integer, nullable=False),
     sa.Column("created", sa.Boolean, nullable=False),
     sa.Column("warnings", sa.JSON, nullable=False),
+    sa.Column("revision", sa.BigInteger, nullable=False, index=True),  # trimmed with the log
 )
 
 # Outlives its adapter, so that a number is never used twice.
@@ -80,6 +81,8 @@ adapters = sa.Table(
     sa.Column("name", _Key, primary_key=True),
     sa.Column("folded_name", _Key, nullable=False, unique=True),
     sa.Column("description", sa.Text, nullable=False),
+    # Folded here, because the two databases disagree about letter case beyond ASCII.
+    sa.Column("folded_text", sa.Text, nullable=False),
     sa.Column("labels", sa.JSON, nullable=False),
     sa.Column("default_strength", sa.Double, nullable=False),
     sa.Column("min_strength", sa.Double, nullable=False),
@@ -123,6 +126,25 @@ aliases = sa.Table(
     sa.Column("number", sa.Integer, nullable=False),
 )
 
+# The versions that each alias has left, which a rollback returns to.
+alias_history = sa.Table(
+    "alias_history",
+    metadata,
+    _owner("name", "adapters.name"),
+    sa.Column("alias", sa.Text, primary_key=True),
+    sa.Column("revision", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("number", sa.Integer, nullable=False),
+)
+
+# What adapters are filtered by. The key lists each facet's adapters in the order of a page.
+facets = sa.Table(
+    "facets",
+    metadata,
+    sa.Column("facet", _Key, primary_key=True),
+    _owner("folded_name", "adapters.folded_name"),
+    sa.Index("facets_folded_name_index", "folded_name"),
+)
+
 pins = sa.Table(
     "pins",
     metadata,
@@ -130,6 +152,22 @@ pins = sa.Table(
     sa.Column("ref", sa.Text, primary_key=True),
     sa.Column("worker", sa.Text, primary_key=True),
     sa.Column("pool", sa.Text, primary_key=True),
+)
+
+license_policies = sa.Table(
+    "license_policies",
+    metadata,
+    sa.Column("pool", sa.Text, primary_key=True),
+    sa.Column("allow", sa.JSON, nullable=False),
+    sa.Column("deny", sa.JSON, nullable=False),
+    sa.Column("allow_unknown", sa.Boolean, nullable=False),
+)
+
+base_licenses = sa.Table(
+    "base_licenses",
+    metadata,
+    sa.Column("base_model", sa.Text, primary_key=True),  # in lower case
+    sa.Column("license", sa.Text, nullable=False),
 )
 
 # Workers and inventory are soft state: agents report them again, and they stay out of the log.

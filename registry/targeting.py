@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lorafleet.catalog import Pin, Version
 from lorafleet.errors import NoRoomError, NotFoundError
 from lorafleet.fleet import Worker
+from lorafleet.licensing import Licensing
 from lorafleet.sizes import format_size
 
 
@@ -29,6 +30,18 @@ def pin_warnings(version: Version, workers: Sequence[Worker]) -> list[str]:
             f"which is more than the budget of {', '.join(small[:5])}{more}"
         )
     return warnings
+
+
+def check_license(
+    version: Version, target: Pin, workers: Sequence[Worker], licensing: Licensing
+) -> list[str]:
+    """Refuse a target whose one pool forbids the version. Otherwise, returns warnings."""
+    pools = {target.pool} if target.pool else {worker.pool for worker in workers}
+    refusals = {pool: licensing.terms(pool).refusal(version) for pool in sorted(pools)}
+    forbidding = {pool: refusal for pool, refusal in refusals.items() if refusal}
+    if forbidding and (target.pool or target.worker):
+        raise next(iter(forbidding.values()))
+    return [f"pool {pool} will not load it: {refusal}" for pool, refusal in forbidding.items()]
 
 
 def check_known(target: Pin, workers: Sequence[Worker]) -> None:

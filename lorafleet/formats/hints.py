@@ -51,13 +51,17 @@ def gather_hints(
         metadata.get("ss_base_model_version"),
         metadata.get("modelspec.architecture", "").removesuffix("/lora"),
     )
-    ids = (base for base in bases if _MODEL_ID.fullmatch(base) and not _PATH_LIKE.search(base))
     triggers = _texts(front.get("instance_prompt"), metadata.get("modelspec.trigger_phrase"))
     return Hints(
-        base_model=next(ids, ""),
+        base_model=next(filter(is_model_id, bases), ""),
         license=_license(front, metadata),
         trigger_words=tuple(triggers[:_MAX_TRIGGER_WORDS]),
     )
+
+
+def is_model_id(text: str) -> bool:
+    """Whether the text names a model, rather than a place where one is kept."""
+    return bool(_MODEL_ID.fullmatch(text)) and not _PATH_LIKE.search(text)
 
 
 def _license(front: Mapping[str, Any], metadata: Mapping[str, str]) -> str:

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from lorafleet.v1 import catalog_pb2 as _catalog_pb2
 from lorafleet.v1 import fleet_pb2 as _fleet_pb2
+from lorafleet.v1 import licensing_pb2 as _licensing_pb2
 from lorafleet.v1 import manifest_pb2 as _manifest_pb2
 import builtins as _builtins
 import sys
@@ -243,6 +244,7 @@ class CatalogUpdate(_message.Message):
     ENTRIES_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.bool
     """The pages hold the whole catalog, so adapters that they lack are gone."""
     @_builtins.property
@@ -257,6 +259,10 @@ class CatalogUpdate(_message.Message):
     def position(self) -> Global___LogPosition:
         """Set on the last page."""
 
+    @_builtins.property
+    def terms(self) -> _licensing_pb2.Terms:
+        """The terms of the agent's pool. Set on the last page of a snapshot, and when they change."""
+
     def __init__(
         self,
         *,
@@ -264,10 +270,11 @@ class CatalogUpdate(_message.Message):
         entries: _abc.Iterable[Global___CatalogEntry] | None = ...,
         removed: _abc.Iterable[_builtins.str] | None = ...,
         position: Global___LogPosition | None = ...,
+        terms: _licensing_pb2.Terms | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["position", b"position"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "position", b"position", "removed", b"removed", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "position", b"position", "removed", b"removed", "snapshot", b"snapshot", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -302,7 +302,7 @@ class Event(_message.Message):
     kind: _builtins.str
     """What happened, such as "version.registered" or "alias.set"."""
     name: _builtins.str
-    """The adapter that it happened to."""
+    """The adapter that it happened to. Empty for a change of licence terms."""
     actor: _builtins.str
     """Who did it."""
     @_builtins.property

@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from lorafleet.v1 import catalog_pb2 as _catalog_pb2
 from lorafleet.v1 import fleet_pb2 as _fleet_pb2
+from lorafleet.v1 import licensing_pb2 as _licensing_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -68,7 +69,9 @@ class RegisterAdapterRequest(_message.Message):
     base_model: _builtins.str
     """The model that it was trained on. By default, what its files say."""
     license: _builtins.str
-    """The version's licence. By default, what its files say."""
+    """An SPDX expression, a model licence such as "llama3.1", or "unknown". By default, what its
+    files say.
+    """
     source_url: _builtins.str
     """An http(s) page about where it came from."""
     description: _builtins.str
@@ -220,25 +223,63 @@ Global___GetAdapterResponse: _TypeAlias = GetAdapterResponse  # noqa: Y015
 
 @_typing.final
 class ListAdaptersRequest(_message.Message):
-    """Request for ListAdapters."""
+    """Request for ListAdapters. An adapter must match every filter that is set."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most adapters to return."""
     page_token: _builtins.str
     """Where the previous page ended."""
+    base_model: _builtins.str
+    """Only adapters with an unrevoked version for this base model, in any letter case."""
+    license: _builtins.str
+    """Only adapters with an unrevoked version whose own licence names this id, or is "unknown"."""
+    text: _builtins.str
+    """Only adapters whose name or description holds this text, in any letter case."""
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Only adapters with all these labels."""
+
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        base_model: _builtins.str = ...,
+        license: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "labels", b"labels", "license", b"license", "page_size", b"page_size", "page_token", b"page_token", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,6 +347,7 @@ class UpdateAdapterRequest(_message.Message):
     MAX_STRENGTH_FIELD_NUMBER: _builtins.int
     UPDATE_MASK_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The adapter's name."""
     description: _builtins.str
@@ -318,6 +360,8 @@ class UpdateAdapterRequest(_message.Message):
     """The new highest strength."""
     etag: _builtins.str
     """If set, the update is refused unless the adapter still has this etag."""
+    validate_only: _builtins.bool
+    """Check everything and say what would happen, but store nothing."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The new labels, in place of all the old ones."""
@@ -337,10 +381,11 @@ class UpdateAdapterRequest(_message.Message):
         max_strength: _builtins.float | None = ...,
         update_mask: _field_mask_pb2.FieldMask | None = ...,
         etag: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_description", b"_description", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "default_strength", b"default_strength", "description", b"description", "max_strength", b"max_strength", "min_strength", b"min_strength", "update_mask", b"update_mask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_description", b"_description", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "default_strength", b"default_strength", "description", b"description", "etag", b"etag", "labels", b"labels", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "update_mask", b"update_mask"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_description", b"_description", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "default_strength", b"default_strength", "description", b"description", "etag", b"etag", "labels", b"labels", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "update_mask", b"update_mask", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_strength: _TypeAlias = _typing.Literal["default_strength"]  # noqa: Y015
     _WhichOneofArgType__default_strength: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength"]  # noqa: Y015
@@ -491,6 +536,89 @@ class ListVersionsResponse(_message.Message):
 Global___ListVersionsResponse: _TypeAlias = ListVersionsResponse  # noqa: Y015
 
 @_typing.final
+class UpdateVersionRequest(_message.Message):
+    """Request for UpdateVersion. A field that is left out keeps its present value."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REF_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
+    SOURCE_URL_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    ref: _builtins.str
+    """The version to correct."""
+    license: _builtins.str
+    """The new licence; empty or "unknown" if there is none."""
+    base_model: _builtins.str
+    """The new base model."""
+    source_url: _builtins.str
+    """The new source URL."""
+    etag: _builtins.str
+    """If set, the update is refused unless the adapter still has this etag."""
+    validate_only: _builtins.bool
+    """Check everything and say what would happen, but store nothing."""
+    def __init__(
+        self,
+        *,
+        ref: _builtins.str = ...,
+        license: _builtins.str | None = ...,
+        base_model: _builtins.str | None = ...,
+        source_url: _builtins.str | None = ...,
+        etag: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_base_model", b"_base_model", "_license", b"_license", "_source_url", b"_source_url", "base_model", b"base_model", "license", b"license", "source_url", b"source_url"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_model", b"_base_model", "_license", b"_license", "_source_url", b"_source_url", "base_model", b"base_model", "etag", b"etag", "license", b"license", "ref", b"ref", "source_url", b"source_url", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__base_model: _TypeAlias = _typing.Literal["base_model"]  # noqa: Y015
+    _WhichOneofArgType__base_model: _TypeAlias = _typing.Literal["_base_model", b"_base_model"]  # noqa: Y015
+    _WhichOneofReturnType__license: _TypeAlias = _typing.Literal["license"]  # noqa: Y015
+    _WhichOneofArgType__license: _TypeAlias = _typing.Literal["_license", b"_license"]  # noqa: Y015
+    _WhichOneofReturnType__source_url: _TypeAlias = _typing.Literal["source_url"]  # noqa: Y015
+    _WhichOneofArgType__source_url: _TypeAlias = _typing.Literal["_source_url", b"_source_url"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__base_model) -> _WhichOneofReturnType__base_model | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__license) -> _WhichOneofReturnType__license | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__source_url) -> _WhichOneofReturnType__source_url | None: ...
+
+Global___UpdateVersionRequest: _TypeAlias = UpdateVersionRequest  # noqa: Y015
+
+@_typing.final
+class UpdateVersionResponse(_message.Message):
+    """Response of UpdateVersion."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def version(self) -> _catalog_pb2.Version:
+        """The version as it now stands."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the caller should know."""
+
+    def __init__(
+        self,
+        *,
+        version: _catalog_pb2.Version | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateVersionResponse: _TypeAlias = UpdateVersionResponse  # noqa: Y015
+
+@_typing.final
 class SetAliasRequest(_message.Message):
     """Request for SetAlias."""
 
@@ -549,6 +677,62 @@ class SetAliasResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetAliasResponse: _TypeAlias = SetAliasResponse  # noqa: Y015
+
+@_typing.final
+class RollbackAliasRequest(_message.Message):
+    """Request for RollbackAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
+    EXPECTED_VERSION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The adapter's name."""
+    alias: _builtins.str
+    """"latest" by default."""
+    expected_version: _builtins.int
+    """If set, the alias moves only from this version, which makes a retry safe."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        alias: _builtins.str = ...,
+        expected_version: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "expected_version", b"expected_version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "alias", b"alias", "expected_version", b"expected_version", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expected_version: _TypeAlias = _typing.Literal["expected_version"]  # noqa: Y015
+    _WhichOneofArgType__expected_version: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_version) -> _WhichOneofReturnType__expected_version | None: ...
+
+Global___RollbackAliasRequest: _TypeAlias = RollbackAliasRequest  # noqa: Y015
+
+@_typing.final
+class RollbackAliasResponse(_message.Message):
+    """Response of RollbackAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def version(self) -> _catalog_pb2.Version:
+        """The version that the alias now names."""
+
+    def __init__(
+        self,
+        *,
+        version: _catalog_pb2.Version | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackAliasResponse: _TypeAlias = RollbackAliasResponse  # noqa: Y015
 
 @_typing.final
 class RevokeVersionRequest(_message.Message):
@@ -639,6 +823,7 @@ class ResolveAdapterResponse(_message.Message):
     DIGEST_FIELD_NUMBER: _builtins.int
     STRENGTH_FIELD_NUMBER: _builtins.int
     LICENSE_FIELD_NUMBER: _builtins.int
+    BASE_LICENSE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The adapter's name."""
     version: _builtins.int
@@ -649,6 +834,8 @@ class ResolveAdapterResponse(_message.Message):
     """The strength to apply."""
     license: _builtins.str
     """The version's licence. Empty means unknown."""
+    base_license: _builtins.str
+    """The licence of its base model, which binds it too. Empty unless one is recorded."""
     def __init__(
         self,
         *,
@@ -657,10 +844,11 @@ class ResolveAdapterResponse(_message.Message):
         digest: _builtins.str = ...,
         strength: _builtins.float | None = ...,
         license: _builtins.str = ...,
+        base_license: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "digest", b"digest", "license", b"license", "name", b"name", "strength", b"strength", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "base_license", b"base_license", "digest", b"digest", "license", b"license", "name", b"name", "strength", b"strength", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
     _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
@@ -959,6 +1147,7 @@ class ListInventoryRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most entries to return."""
     page_token: _builtins.str
@@ -969,6 +1158,8 @@ class ListInventoryRequest(_message.Message):
     """Only this worker."""
     pool: _builtins.str
     """Only the workers of this pool."""
+    license: _builtins.str
+    """Only versions whose licence, or whose base model's, names this id; or "unknown"."""
     def __init__(
         self,
         *,
@@ -977,10 +1168,11 @@ class ListInventoryRequest(_message.Message):
         name: _builtins.str = ...,
         worker: _builtins.str = ...,
         pool: _builtins.str = ...,
+        license: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pool", b"pool", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["license", b"license", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pool", b"pool", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1015,6 +1207,216 @@ class ListInventoryResponse(_message.Message):
 Global___ListInventoryResponse: _TypeAlias = ListInventoryResponse  # noqa: Y015
 
 @_typing.final
+class GetLicensingRequest(_message.Message):
+    """Request for GetLicensing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLicensingRequest: _TypeAlias = GetLicensingRequest  # noqa: Y015
+
+@_typing.final
+class GetLicensingResponse(_message.Message):
+    """Response of GetLicensing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PoliciesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _licensing_pb2.LicensePolicy: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _licensing_pb2.LicensePolicy | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class BaseLicensesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    POLICIES_FIELD_NUMBER: _builtins.int
+    BASE_LICENSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def policies(self) -> _containers.MessageMap[_builtins.str, _licensing_pb2.LicensePolicy]:
+        """By pool. A pool without one may serve everything."""
+
+    @_builtins.property
+    def base_licenses(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the base model's name in lower case."""
+
+    def __init__(
+        self,
+        *,
+        policies: _abc.Mapping[_builtins.str, _licensing_pb2.LicensePolicy] | None = ...,
+        base_licenses: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_licenses", b"base_licenses", "policies", b"policies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLicensingResponse: _TypeAlias = GetLicensingResponse  # noqa: Y015
+
+@_typing.final
+class SetLicensePolicyRequest(_message.Message):
+    """Request for SetLicensePolicy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The pool."""
+    validate_only: _builtins.bool
+    """Say what would be unloaded, but store nothing."""
+    @_builtins.property
+    def policy(self) -> _licensing_pb2.LicensePolicy:
+        """Its whole policy. An empty one allows everything."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        policy: _licensing_pb2.LicensePolicy | None = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "pool", b"pool", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetLicensePolicyRequest: _TypeAlias = SetLicensePolicyRequest  # noqa: Y015
+
+@_typing.final
+class SetLicensePolicyResponse(_message.Message):
+    """Response of SetLicensePolicy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORBIDDEN_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def forbidden(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.InventoryEntry]:
+        """What workers hold and may no longer serve, each with the reason as its error."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the caller should know, such as that the pool has no workers."""
+
+    def __init__(
+        self,
+        *,
+        forbidden: _abc.Iterable[_fleet_pb2.InventoryEntry] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbidden", b"forbidden", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetLicensePolicyResponse: _TypeAlias = SetLicensePolicyResponse  # noqa: Y015
+
+@_typing.final
+class SetBaseLicenseRequest(_message.Message):
+    """Request for SetBaseLicense."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    base_model: _builtins.str
+    """The model, as versions name it, in any letter case."""
+    license: _builtins.str
+    """Its licence. Empty or "unknown" removes the record."""
+    validate_only: _builtins.bool
+    """Say what would be unloaded, but store nothing."""
+    def __init__(
+        self,
+        *,
+        base_model: _builtins.str = ...,
+        license: _builtins.str = ...,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_model", b"base_model", "license", b"license", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetBaseLicenseRequest: _TypeAlias = SetBaseLicenseRequest  # noqa: Y015
+
+@_typing.final
+class SetBaseLicenseResponse(_message.Message):
+    """Response of SetBaseLicense."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORBIDDEN_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def forbidden(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.InventoryEntry]:
+        """What workers hold and may no longer serve, each with the reason as its error."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the caller should know, such as that no version names the model."""
+
+    def __init__(
+        self,
+        *,
+        forbidden: _abc.Iterable[_fleet_pb2.InventoryEntry] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbidden", b"forbidden", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetBaseLicenseResponse: _TypeAlias = SetBaseLicenseResponse  # noqa: Y015
+
+@_typing.final
 class ListEventsRequest(_message.Message):
     """Request for ListEvents."""
 
@@ -1029,7 +1431,7 @@ class ListEventsRequest(_message.Message):
     page_token: _builtins.str
     """Where the previous page ended."""
     after_revision: _builtins.int
-    """Only events after this revision."""
+    """Only events after this revision. Unset starts from the oldest event that is kept."""
     name: _builtins.str
     """Only this adapter's events."""
     def __init__(
@@ -1037,14 +1439,16 @@ class ListEventsRequest(_message.Message):
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
-        after_revision: _builtins.int = ...,
+        after_revision: _builtins.int | None = ...,
         name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision", "after_revision", b"after_revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision", "after_revision", b"after_revision", "name", b"name", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__after_revision: _TypeAlias = _typing.Literal["after_revision"]  # noqa: Y015
+    _WhichOneofArgType__after_revision: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after_revision) -> _WhichOneofReturnType__after_revision | None: ...
 
 Global___ListEventsRequest: _TypeAlias = ListEventsRequest  # noqa: Y015
 
@@ -1085,20 +1489,22 @@ class WatchEventsRequest(_message.Message):
     AFTER_REVISION_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     after_revision: _builtins.int
-    """The last revision that the caller has seen; 0 starts from the first event."""
+    """The last revision that the caller has seen. Unset starts from the oldest event that is kept."""
     name: _builtins.str
     """Only this adapter's events."""
     def __init__(
         self,
         *,
-        after_revision: _builtins.int = ...,
+        after_revision: _builtins.int | None = ...,
         name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision", "after_revision", b"after_revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision", "after_revision", b"after_revision", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__after_revision: _TypeAlias = _typing.Literal["after_revision"]  # noqa: Y015
+    _WhichOneofArgType__after_revision: _TypeAlias = _typing.Literal["_after_revision", b"_after_revision"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after_revision) -> _WhichOneofReturnType__after_revision | None: ...
 
 Global___WatchEventsRequest: _TypeAlias = WatchEventsRequest  # noqa: Y015
 

@@ -32,8 +32,9 @@ class AdapterRegistryStub(object):
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -75,10 +76,20 @@ class AdapterRegistryStub(object):
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.ListVersionsRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListVersionsResponse.FromString,
                 _registered_method=True)
+        self.UpdateVersion = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/UpdateVersion',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.UpdateVersionRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.UpdateVersionResponse.FromString,
+                _registered_method=True)
         self.SetAlias = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/SetAlias',
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasResponse.FromString,
+                _registered_method=True)
+        self.RollbackAlias = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/RollbackAlias',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasResponse.FromString,
                 _registered_method=True)
         self.RevokeVersion = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/RevokeVersion',
@@ -120,6 +131,21 @@ class AdapterRegistryStub(object):
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.FromString,
                 _registered_method=True)
+        self.GetLicensing = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/GetLicensing',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.GetLicensingRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.GetLicensingResponse.FromString,
+                _registered_method=True)
+        self.SetLicensePolicy = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/SetLicensePolicy',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyResponse.FromString,
+                _registered_method=True)
+        self.SetBaseLicense = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/SetBaseLicense',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseResponse.FromString,
+                _registered_method=True)
         self.ListEvents = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/ListEvents',
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.ListEventsRequest.SerializeToString,
@@ -139,8 +165,9 @@ class AdapterRegistryServicer(object):
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -189,8 +216,23 @@ class AdapterRegistryServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateVersion(self, request, context):
+        """Corrects a version's licence, base model or source URL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SetAlias(self, request, context):
         """Points an alias at a version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackAlias(self, request, context):
+        """Moves an alias back to the version that it named before, skipping revoked ones.
+        Each further call goes one step further back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -252,6 +294,27 @@ class AdapterRegistryServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLicensing(self, request, context):
+        """Returns every pool's licence policy and every base model's licence.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetLicensePolicy(self, request, context):
+        """Replaces a pool's licence policy. Its agents refuse and unload what it forbids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetBaseLicense(self, request, context):
+        """Records a base model's licence, which then binds its adapters too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEvents(self, request, context):
         """Lists the writes to the catalog, oldest first.
         """
@@ -299,10 +362,20 @@ def add_AdapterRegistryServicer_to_server(servicer, server):
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListVersionsRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.ListVersionsResponse.SerializeToString,
             ),
+            'UpdateVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateVersion,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.UpdateVersionRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.UpdateVersionResponse.SerializeToString,
+            ),
             'SetAlias': grpc.unary_unary_rpc_method_handler(
                     servicer.SetAlias,
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasResponse.SerializeToString,
+            ),
+            'RollbackAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackAlias,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasResponse.SerializeToString,
             ),
             'RevokeVersion': grpc.unary_unary_rpc_method_handler(
                     servicer.RevokeVersion,
@@ -344,6 +417,21 @@ def add_AdapterRegistryServicer_to_server(servicer, server):
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.SerializeToString,
             ),
+            'GetLicensing': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLicensing,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.GetLicensingRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.GetLicensingResponse.SerializeToString,
+            ),
+            'SetLicensePolicy': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetLicensePolicy,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyResponse.SerializeToString,
+            ),
+            'SetBaseLicense': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetBaseLicense,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseResponse.SerializeToString,
+            ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEvents,
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListEventsRequest.FromString,
@@ -369,8 +457,9 @@ class AdapterRegistry(object):
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -539,6 +628,33 @@ class AdapterRegistry(object):
             _registered_method=True)
 
     @staticmethod
+    def UpdateVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/UpdateVersion',
+            lorafleet_dot_v1_dot_registry__pb2.UpdateVersionRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.UpdateVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SetAlias(request,
             target,
             options=(),
@@ -555,6 +671,33 @@ class AdapterRegistry(object):
             '/lorafleet.v1.AdapterRegistry/SetAlias',
             lorafleet_dot_v1_dot_registry__pb2.SetAliasRequest.SerializeToString,
             lorafleet_dot_v1_dot_registry__pb2.SetAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/RollbackAlias',
+            lorafleet_dot_v1_dot_registry__pb2.RollbackAliasRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.RollbackAliasResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -771,6 +914,87 @@ class AdapterRegistry(object):
             '/lorafleet.v1.AdapterRegistry/ListInventory',
             lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.SerializeToString,
             lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLicensing(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/GetLicensing',
+            lorafleet_dot_v1_dot_registry__pb2.GetLicensingRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.GetLicensingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetLicensePolicy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/SetLicensePolicy',
+            lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.SetLicensePolicyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetBaseLicense(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/SetBaseLicense',
+            lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.SetBaseLicenseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,8 +33,9 @@ class AdapterRegistryStub:
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -58,8 +59,14 @@ class AdapterRegistryStub:
     """Deletes an adapter with all its versions. The files that they refer to are left alone."""
     ListVersions: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListVersionsRequest, _registry_pb2.ListVersionsResponse]
     """Lists an adapter's versions, newest first."""
+    UpdateVersion: _grpc.UnaryUnaryMultiCallable[_registry_pb2.UpdateVersionRequest, _registry_pb2.UpdateVersionResponse]
+    """Corrects a version's licence, base model or source URL."""
     SetAlias: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetAliasRequest, _registry_pb2.SetAliasResponse]
     """Points an alias at a version."""
+    RollbackAlias: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RollbackAliasRequest, _registry_pb2.RollbackAliasResponse]
+    """Moves an alias back to the version that it named before, skipping revoked ones.
+    Each further call goes one step further back.
+    """
     RevokeVersion: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RevokeVersionRequest, _registry_pb2.RevokeVersionResponse]
     """Stops a version from being served, for good. Leases already held finish."""
     ResolveAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ResolveAdapterRequest, _registry_pb2.ResolveAdapterResponse]
@@ -76,6 +83,12 @@ class AdapterRegistryStub:
     """Lists workers by name."""
     ListInventory: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListInventoryRequest, _registry_pb2.ListInventoryResponse]
     """Lists what is on each worker."""
+    GetLicensing: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetLicensingRequest, _registry_pb2.GetLicensingResponse]
+    """Returns every pool's licence policy and every base model's licence."""
+    SetLicensePolicy: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetLicensePolicyRequest, _registry_pb2.SetLicensePolicyResponse]
+    """Replaces a pool's licence policy. Its agents refuse and unload what it forbids."""
+    SetBaseLicense: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetBaseLicenseRequest, _registry_pb2.SetBaseLicenseResponse]
+    """Records a base model's licence, which then binds its adapters too."""
     ListEvents: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListEventsRequest, _registry_pb2.ListEventsResponse]
     """Lists the writes to the catalog, oldest first."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_registry_pb2.WatchEventsRequest, _registry_pb2.WatchEventsResponse]
@@ -89,8 +102,9 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -111,8 +125,14 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     """Deletes an adapter with all its versions. The files that they refer to are left alone."""
     ListVersions: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListVersionsRequest, _registry_pb2.ListVersionsResponse]  # type: ignore[assignment]
     """Lists an adapter's versions, newest first."""
+    UpdateVersion: _aio.UnaryUnaryMultiCallable[_registry_pb2.UpdateVersionRequest, _registry_pb2.UpdateVersionResponse]  # type: ignore[assignment]
+    """Corrects a version's licence, base model or source URL."""
     SetAlias: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetAliasRequest, _registry_pb2.SetAliasResponse]  # type: ignore[assignment]
     """Points an alias at a version."""
+    RollbackAlias: _aio.UnaryUnaryMultiCallable[_registry_pb2.RollbackAliasRequest, _registry_pb2.RollbackAliasResponse]  # type: ignore[assignment]
+    """Moves an alias back to the version that it named before, skipping revoked ones.
+    Each further call goes one step further back.
+    """
     RevokeVersion: _aio.UnaryUnaryMultiCallable[_registry_pb2.RevokeVersionRequest, _registry_pb2.RevokeVersionResponse]  # type: ignore[assignment]
     """Stops a version from being served, for good. Leases already held finish."""
     ResolveAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.ResolveAdapterRequest, _registry_pb2.ResolveAdapterResponse]  # type: ignore[assignment]
@@ -129,6 +149,12 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     """Lists workers by name."""
     ListInventory: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListInventoryRequest, _registry_pb2.ListInventoryResponse]  # type: ignore[assignment]
     """Lists what is on each worker."""
+    GetLicensing: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetLicensingRequest, _registry_pb2.GetLicensingResponse]  # type: ignore[assignment]
+    """Returns every pool's licence policy and every base model's licence."""
+    SetLicensePolicy: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetLicensePolicyRequest, _registry_pb2.SetLicensePolicyResponse]  # type: ignore[assignment]
+    """Replaces a pool's licence policy. Its agents refuse and unload what it forbids."""
+    SetBaseLicense: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetBaseLicenseRequest, _registry_pb2.SetBaseLicenseResponse]  # type: ignore[assignment]
+    """Records a base model's licence, which then binds its adapters too."""
     ListEvents: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListEventsRequest, _registry_pb2.ListEventsResponse]  # type: ignore[assignment]
     """Lists the writes to the catalog, oldest first."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_registry_pb2.WatchEventsRequest, _registry_pb2.WatchEventsResponse]  # type: ignore[assignment]
@@ -141,8 +167,9 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
 
     Each refusal carries a google.rpc.ErrorInfo in the domain "lorafleet". A bad field or an
     unusable file is INVALID_ARGUMENT; an unknown adapter, or nothing at a URI, NOT_FOUND; a revoked
-    version, or removing what is pinned, FAILED_PRECONDITION; a stale etag or expected_version
-    ABORTED; no room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+    version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
+    stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
+    room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -199,12 +226,30 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
         """Lists an adapter's versions, newest first."""
 
     @_abc_1.abstractmethod
+    def UpdateVersion(
+        self,
+        request: _registry_pb2.UpdateVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.UpdateVersionResponse, _abc.Awaitable[_registry_pb2.UpdateVersionResponse]]:
+        """Corrects a version's licence, base model or source URL."""
+
+    @_abc_1.abstractmethod
     def SetAlias(
         self,
         request: _registry_pb2.SetAliasRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.SetAliasResponse, _abc.Awaitable[_registry_pb2.SetAliasResponse]]:
         """Points an alias at a version."""
+
+    @_abc_1.abstractmethod
+    def RollbackAlias(
+        self,
+        request: _registry_pb2.RollbackAliasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.RollbackAliasResponse, _abc.Awaitable[_registry_pb2.RollbackAliasResponse]]:
+        """Moves an alias back to the version that it named before, skipping revoked ones.
+        Each further call goes one step further back.
+        """
 
     @_abc_1.abstractmethod
     def RevokeVersion(
@@ -269,6 +314,30 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.ListInventoryResponse, _abc.Awaitable[_registry_pb2.ListInventoryResponse]]:
         """Lists what is on each worker."""
+
+    @_abc_1.abstractmethod
+    def GetLicensing(
+        self,
+        request: _registry_pb2.GetLicensingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.GetLicensingResponse, _abc.Awaitable[_registry_pb2.GetLicensingResponse]]:
+        """Returns every pool's licence policy and every base model's licence."""
+
+    @_abc_1.abstractmethod
+    def SetLicensePolicy(
+        self,
+        request: _registry_pb2.SetLicensePolicyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.SetLicensePolicyResponse, _abc.Awaitable[_registry_pb2.SetLicensePolicyResponse]]:
+        """Replaces a pool's licence policy. Its agents refuse and unload what it forbids."""
+
+    @_abc_1.abstractmethod
+    def SetBaseLicense(
+        self,
+        request: _registry_pb2.SetBaseLicenseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.SetBaseLicenseResponse, _abc.Awaitable[_registry_pb2.SetBaseLicenseResponse]]:
+        """Records a base model's licence, which then binds its adapters too."""
 
     @_abc_1.abstractmethod
     def ListEvents(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.catalog import decode_adapter, decode_version, encode_adapter, encode_version
+from lorafleet.wire.licensing import decode_terms, encode_terms
 
 _PAGE_BYTES = 256 * 1024
 
@@ -29,6 +30,8 @@ def encode_update(update: CatalogUpdate) -> Iterator[pb.CatalogUpdate]:
         )
         size += message.ByteSize()
     page.removed.extend(update.removed)
+    if update.terms is not None:
+        page.terms.CopyFrom(encode_terms(update.terms))
     page.position.CopyFrom(encode_position(update.position))
     yield page
 
@@ -43,4 +46,6 @@ def decode_update(pages: Sequence[pb.CatalogUpdate]) -> CatalogUpdate:
         for entry in page.entries
     )
     removed = tuple(name for page in pages for name in page.removed)
-    return CatalogUpdate(decode_position(pages[-1].position), entries, removed, pages[-1].snapshot)
+    last = pages[-1]
+    terms = decode_terms(last.terms) if last.HasField("terms") else None
+    return CatalogUpdate(decode_position(last.position), entries, removed, last.snapshot, terms)

@@ -13,6 +13,7 @@ Time = sa.DateTime(timezone=True)
 def upgrade() -> None:
     _create_log()
     _create_catalog()
+    _create_licensing()
     _create_fleet()
 
 
@@ -47,8 +48,10 @@ def _create_log() -> None:
         sa.Column("number", sa.Integer, nullable=False),
         sa.Column("created", sa.Boolean, nullable=False),
         sa.Column("warnings", sa.JSON, nullable=False),
+        sa.Column("revision", sa.BigInteger, nullable=False),
         sa.PrimaryKeyConstraint("request_id", name="requests_pk"),
     )
+    op.create_index("requests_revision_index", "requests", ["revision"])
 
 
 def _create_catalog() -> None:
@@ -63,6 +66,7 @@ def _create_catalog() -> None:
         sa.Column("name", Key),
         sa.Column("folded_name", Key, nullable=False),
         sa.Column("description", sa.Text, nullable=False),
+        sa.Column("folded_text", sa.Text, nullable=False),
         sa.Column("labels", sa.JSON, nullable=False),
         sa.Column("default_strength", sa.Double, nullable=False),
         sa.Column("min_strength", sa.Double, nullable=False),
@@ -109,6 +113,23 @@ def _create_catalog() -> None:
         _owned_by("aliases", "name", "adapters.name"),
     )
     op.create_table(
+        "alias_history",
+        sa.Column("name", Key),
+        sa.Column("alias", sa.Text),
+        sa.Column("revision", sa.BigInteger, autoincrement=False),
+        sa.Column("number", sa.Integer, nullable=False),
+        sa.PrimaryKeyConstraint("name", "alias", "revision", name="alias_history_pk"),
+        _owned_by("alias_history", "name", "adapters.name"),
+    )
+    op.create_table(
+        "facets",
+        sa.Column("facet", Key),
+        sa.Column("folded_name", Key),
+        sa.PrimaryKeyConstraint("facet", "folded_name", name="facets_pk"),
+        _owned_by("facets", "folded_name", "adapters.folded_name"),
+    )
+    op.create_index("facets_folded_name_index", "facets", ["folded_name"])
+    op.create_table(
         "pins",
         sa.Column("name", Key),
         sa.Column("ref", sa.Text),
@@ -116,6 +137,23 @@ def _create_catalog() -> None:
         sa.Column("pool", sa.Text),
         sa.PrimaryKeyConstraint("name", "ref", "worker", "pool", name="pins_pk"),
         _owned_by("pins", "name", "adapters.name"),
+    )
+
+
+def _create_licensing() -> None:
+    op.create_table(
+        "license_policies",
+        sa.Column("pool", sa.Text),
+        sa.Column("allow", sa.JSON, nullable=False),
+        sa.Column("deny", sa.JSON, nullable=False),
+        sa.Column("allow_unknown", sa.Boolean, nullable=False),
+        sa.PrimaryKeyConstraint("pool", name="license_policies_pk"),
+    )
+    op.create_table(
+        "base_licenses",
+        sa.Column("base_model", sa.Text),
+        sa.Column("license", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("base_model", name="base_licenses_pk"),
     )
 
 

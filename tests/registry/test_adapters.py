@@ -208,3 +208,34 @@ def test_page_token_works_only_for_its_own_query(stub, publish):
         with pytest.raises(grpc.RpcError) as caught:
             stub.ListVersions(pb.ListVersionsRequest(**fields))
         assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_filters_combine_and_follow_every_change(client, publish):
+    def names(**filters):
+        return "".join(adapter.name for adapter in client.adapters(**filters))
+
+    publish("a", license="MIT OR gemma", base_model="acme/Base", labels={"team": "x", "tier": "1"})
+    publish("B", license="MIT-0", base_model="acme/base", description="Écrit 100% SQL")
+    publish("c", labels={"team": "x"})
+    assert (names(license="mit"), names(license="unknown")) == ("a", "c")
+    assert (names(base_model="ACME/BASE"), names(labels={"team": "x"})) == ("aB", "ac")
+    assert names(labels={"team": "x", "tier": "1"}, base_model="acme/base", license="gemma") == "a"
+    assert [names(text=text) for text in ("éCRIT", "b", "%", "_", HOSTILE)] == [*"BBB", "", ""]
+    client.correct("c", license="MIT")
+    client.revoke("a")
+    client.update("c", labels={})
+    client.delete("B")
+    assert (names(license="MIT"), names(labels={"team": "x"})) == ("c", "a")
+    assert names(base_model="acme/base") == ""
+
+
+def test_filtered_pages_are_full_and_keep_to_their_filter(client, stub, folder):
+    for number, name in enumerate("aBcDeF"):
+        client.register(name, folder, labels={"odd": str(number % 2)})
+    request = pb.ListAdaptersRequest(labels={"odd": "1"}, page_size=2)
+    first = stub.ListAdapters(request)
+    request.page_token = first.next_page_token
+    assert [a.name for a in (*first.adapters, *stub.ListAdapters(request).adapters)] == [*"BDF"]
+    request.labels["odd"] = "0"
+    with pytest.raises(grpc.RpcError, match="same filters"):
+        stub.ListAdapters(request)

@@ -5,8 +5,8 @@ import grpc
 import pytest
 
 from lorafleet import errors
-from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.database import Database
+from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.v1.agent_stream_pb2_grpc import AgentStreamStub
@@ -79,10 +79,10 @@ def test_follower_that_fell_far_behind_gets_a_snapshot(client, publish, registry
             near = feed.position
             publish(name)
             await feed.refresh()
-        return feed.update_from(slow), feed.update_from(near)
+        return feed.update_from(slow, "eu"), feed.update_from(near, "eu")
 
     database = Database(registry_database)
-    far, near = asyncio.run(follow(Feed(CatalogStore(database), remembered=4)))
+    far, near = asyncio.run(follow(Feed(EventStore(database), remembered=4)))
     database.close()
     assert (far.snapshot, names(far)) == (True, list("abcde"))
     assert (near.snapshot, names(near)) == (False, ["e"])

@@ -1,12 +1,17 @@
 import getpass
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 from itertools import islice
 
 import pytest
 
 from lorafleet import Client, errors
+from lorafleet.registry.database import Database
+from lorafleet.registry.event_store import EventStore
+from lorafleet.resolving import LogPosition
 from lorafleet.v1 import registry_pb2 as pb
 from tests.support.fleet import RegistryThread
+from tests.support.waiting import wait_until
 
 
 def test_each_write_says_who_changed_what(client, publish):
@@ -64,3 +69,45 @@ def test_watcher_is_told_when_the_registry_goes(client, registry, publish):
     registry.stop()
     with pytest.raises(errors.UnavailableError, match=registry.address):
         next(watch)
+
+
+def test_trimmed_log_gives_followers_an_error_or_a_snapshot_and_never_a_gap(
+    registry, registry_database, client, connect, publish
+):
+    publish("a")
+    stream = connect()
+    stream.sync()
+    publish("a")
+    publish("b")
+    registry.stop()
+    with RegistryThread(registry_database, registry.address, event_retention=timedelta(days=1)):
+        assert len(client.events()) == 3
+    with (
+        RegistryThread(registry_database, event_retention=timedelta(milliseconds=50)) as trimming,
+        Client(trimming.address) as other,
+    ):
+        wait_until(lambda: [event.revision for event in other.events()] == [3])
+    with Client(registry.start().address) as again:
+        for revision in (0, 1):
+            with pytest.raises(errors.LogGapError, match="up to revision 2"):
+                next(again.watch(after_revision=revision))
+            with pytest.raises(errors.LogGapError):
+                again.events(after_revision=revision)
+        assert next(again.watch(after_revision=2)).revision == next(again.watch()).revision == 3
+        assert connect(position=stream.position).pushed().snapshot
+        assert again.rollback("a").number == 1
+
+
+def test_replica_that_missed_trimmed_events_reads_everything(registry_database, publish):
+    publish("a")
+    publish("b")
+    with closing(Database(registry_database)) as database:
+        store = EventStore(database)
+        assert store.trim(datetime.now(UTC)) == 1
+        assert store.changes(LogPosition(), 100).entries.keys() == {"a", "b"}
+
+
+def test_watcher_from_beyond_the_end_of_the_log_is_refused(client, publish):
+    publish("a")
+    with pytest.raises(errors.LogGapError, match="ends at revision 1"):
+        next(client.watch(after_revision=2))

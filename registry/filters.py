@@ -1,0 +1,49 @@
+"""What adapters can be filtered by. A facet is one such property, such as `license:mit`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from lorafleet.catalog import Adapter
+from lorafleet.license_expressions import license_ids
+from lorafleet.licensing import UNKNOWN
+from lorafleet.resolving import CatalogEntry
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterFilter:
+    """It matches the adapters that have every facet, and the text in their `folded_text`."""
+
+    facets: tuple[str, ...] = ()
+    text: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        base_model: str = "",
+        license: str = "",
+        labels: Mapping[str, str] | None = None,
+        text: str = "",
+    ) -> Self:
+        facets = _version_facets(base_model, license) | _label_facets(labels or {})
+        return cls(tuple(sorted(facets)), text.casefold())
+
+
+def facets_of(entry: CatalogEntry) -> set[str]:
+    servable = (version for version in entry.versions.values() if version.revoked_reason is None)
+    pairs = {(version.base_model, version.license or UNKNOWN) for version in servable}
+    return _label_facets(entry.adapter.labels).union(*(_version_facets(*pair) for pair in pairs))
+
+
+def folded_text(adapter: Adapter) -> str:
+    return f"{adapter.name}\n{adapter.description}".casefold()
+
+
+def _version_facets(base_model: str, license: str) -> set[str]:
+    facets = {f"license:{key}" for key in license_ids(license)}
+    return facets | {f"base:{base_model.lower()}"} if base_model else facets
+
+
+def _label_facets(labels: Mapping[str, str]) -> set[str]:
+    return {f"label:{key}={value}" for key, value in labels.items()}

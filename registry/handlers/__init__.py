@@ -1,0 +1,1 @@
+"""The handlers of the AdapterRegistry service, a module for each group of RPCs."""

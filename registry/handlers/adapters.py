@@ -1,0 +1,53 @@
+"""The RPCs on whole adapters."""
+
+from asyncio import to_thread
+
+from lorafleet.refs import check_name
+from lorafleet.registry import edits, request_fields
+from lorafleet.registry.calls import Context, unary
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.paging import Page
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.catalog import encode_adapter
+
+
+class AdapterHandlers(Handlers):
+    @unary
+    async def GetAdapter(
+        self, request: pb.GetAdapterRequest, context: Context
+    ) -> pb.GetAdapterResponse:
+        adapter = await to_thread(self.catalog.adapter, check_name(request.name))
+        return pb.GetAdapterResponse(adapter=encode_adapter(adapter))
+
+    @unary
+    async def ListAdapters(
+        self, request: pb.ListAdaptersRequest, context: Context
+    ) -> pb.ListAdaptersResponse:
+        wanted = request_fields.adapter_filter(request)
+        query = ["adapters", wanted.facets, wanted.text]
+        page = Page(request.page_size, request.page_token, query, start=("",))
+        found = await to_thread(self.catalog.adapters, wanted, *page.after, page.limit)
+        found, token = page.cut(found, lambda adapter: (adapter.name,))
+        return pb.ListAdaptersResponse(adapters=map(encode_adapter, found), next_page_token=token)
+
+    @unary
+    async def UpdateAdapter(
+        self, request: pb.UpdateAdapterRequest, context: Context
+    ) -> pb.UpdateAdapterResponse:
+        changes = request_fields.updated_fields(request)
+        written = await self.write(
+            request.name,
+            context,
+            lambda entry: edits.update(entry, changes, request.etag),
+            request.validate_only,
+        )
+        return pb.UpdateAdapterResponse(adapter=encode_adapter(written.after.adapter))
+
+    @unary
+    async def DeleteAdapter(
+        self, request: pb.DeleteAdapterRequest, context: Context
+    ) -> pb.DeleteAdapterResponse:
+        await self.write(
+            request.name, context, lambda entry: edits.delete(entry, request.force, request.etag)
+        )
+        return pb.DeleteAdapterResponse()

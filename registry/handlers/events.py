@@ -1,0 +1,39 @@
+"""The RPCs on the event log."""
+
+from asyncio import to_thread
+
+from lorafleet.refs import check_name
+from lorafleet.registry.calls import Context, errors_as_status, unary
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.paging import MAX_PAGE_SIZE, Page
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.catalog import encode_event
+
+
+class EventHandlers(Handlers):
+    @unary
+    async def ListEvents(
+        self, request: pb.ListEventsRequest, context: Context
+    ) -> pb.ListEventsResponse:
+        name = request.name and check_name(request.name)
+        page = Page(request.page_size, request.page_token, ["events", name], start=(0,))
+        after = page.after[0] if request.page_token else _after(request)
+        found, _ = await to_thread(self.events.after, after, page.limit, name)
+        found, token = page.cut(found, lambda event: (event.revision,))
+        return pb.ListEventsResponse(events=map(encode_event, found), next_page_token=token)
+
+    async def WatchEvents(self, request: pb.WatchEventsRequest, context: Context) -> None:
+        async with errors_as_status(context):
+            name = request.name and check_name(request.name)
+            revision = _after(request)
+            while True:
+                position = self.feed.position
+                events, revision = await to_thread(self.events.after, revision, MAX_PAGE_SIZE, name)
+                for event in events:
+                    await context.write(pb.WatchEventsResponse(event=encode_event(event)))
+                if len(events) < MAX_PAGE_SIZE:
+                    await self.feed.moved_from(position)
+
+
+def _after(request: pb.ListEventsRequest | pb.WatchEventsRequest) -> int | None:
+    return max(0, request.after_revision) if request.HasField("after_revision") else None

@@ -1,0 +1,115 @@
+"""The RPCs on what workers hold."""
+
+from asyncio import to_thread
+
+from lorafleet.catalog import Pin
+from lorafleet.fleet import InventoryEntry, Worker
+from lorafleet.license_expressions import license_key
+from lorafleet.licensing import UNKNOWN, Terms
+from lorafleet.refs import check_name
+from lorafleet.registry import edits, fields, license_names, request_fields, targeting
+from lorafleet.registry.calls import Context, unary
+from lorafleet.registry.edits import Edit
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.paging import Page
+from lorafleet.resolving import CatalogEntry
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.catalog import encode_pin
+from lorafleet.wire.fleet import encode_inventory_entry, encode_worker
+
+
+class FleetHandlers(Handlers):
+    @unary
+    async def PinAdapter(
+        self, request: pb.PinAdapterRequest, context: Context
+    ) -> pb.PinAdapterResponse:
+        ref, pin = request_fields.target(request)
+        workers, licensing = await self._workers(pin), await to_thread(self.licenses.licensing)
+        warnings: list[str] = []
+
+        def decide(entry: CatalogEntry) -> Edit:
+            version = entry.servable(ref)
+            targeting.check_room(version, pin, workers)
+            warnings.extend(targeting.check_license(version, pin, workers, licensing))
+            warnings.extend(targeting.pin_warnings(version, workers))
+            return edits.add_pin(entry, pin)
+
+        await self.write(ref.name, context, decide)
+        return pb.PinAdapterResponse(pin=encode_pin(pin), warnings=warnings)
+
+    @unary
+    async def UnpinAdapter(
+        self, request: pb.UnpinAdapterRequest, context: Context
+    ) -> pb.UnpinAdapterResponse:
+        ref, pattern = request_fields.target(request)
+        written = await self.write(ref.name, context, lambda e: edits.remove_pins(e, pattern))
+        lifted = edits.matching_pins(written.before, pattern)
+        return pb.UnpinAdapterResponse(pins=map(encode_pin, lifted))
+
+    @unary
+    async def PrefetchAdapter(
+        self, request: pb.PrefetchAdapterRequest, context: Context
+    ) -> pb.PrefetchAdapterResponse:
+        ref, target = request_fields.target(request)
+        workers = await self._workers(target)
+        targeting.check_known(target, workers)
+        licensing = await to_thread(self.licenses.licensing)
+
+        def decide(entry: CatalogEntry) -> Edit:
+            targeting.check_license(entry.servable(ref), target, workers, licensing)
+            return edits.prefetch(entry, target)
+
+        await self.write(ref.name, context, decide)
+        return pb.PrefetchAdapterResponse(workers=[w.name for w in workers if w.connected])
+
+    @unary
+    async def EvictAdapter(
+        self, request: pb.EvictAdapterRequest, context: Context
+    ) -> pb.EvictAdapterResponse:
+        ref, target = request_fields.target(request)
+        workers = await self._workers(target)
+        targeting.check_known(target, workers)
+        await self.write(ref.name, context, lambda entry: edits.evict(entry, target, workers))
+        return pb.EvictAdapterResponse(workers=[w.name for w in workers if w.connected])
+
+    @unary
+    async def ListWorkers(
+        self, request: pb.ListWorkersRequest, context: Context
+    ) -> pb.ListWorkersResponse:
+        fields.check_target("", request.pool)
+        page = Page(request.page_size, request.page_token, ["workers", request.pool], start=("",))
+        found = await to_thread(
+            self.fleet.workers, pool=request.pool, after=page.after[0], limit=page.limit
+        )
+        found, token = page.cut(found, lambda worker: (worker.name,))
+        return pb.ListWorkersResponse(workers=map(encode_worker, found), next_page_token=token)
+
+    @unary
+    async def ListInventory(
+        self, request: pb.ListInventoryRequest, context: Context
+    ) -> pb.ListInventoryResponse:
+        fields.check_target(request.worker, request.pool)
+        name = request.name and check_name(request.name)
+        filters = {"name": name, "worker": request.worker, "pool": request.pool}
+        license = request.license and license_key(license_names.normalise_id(request.license))
+        query = ["inventory", filters, license]
+        page = Page(request.page_size, request.page_token, query, ("", "", 0))
+        if license:
+            await self.feed.refresh()
+        terms = Terms(base_licenses=self.feed.licensing.base_licenses)
+
+        def keep(entry: InventoryEntry) -> bool:
+            if not license:
+                return True
+            version = self.feed.version_of(entry)
+            return license in (terms.binding_licenses(version) if version else {UNKNOWN})
+
+        found = await to_thread(
+            self.fleet.inventory, **filters, after=page.after, limit=page.limit, keep=keep
+        )
+        found, token = page.cut(found, lambda entry: (entry.worker, entry.name, entry.version))
+        entries = map(encode_inventory_entry, found)
+        return pb.ListInventoryResponse(entries=entries, next_page_token=token)
+
+    async def _workers(self, target: Pin) -> list[Worker]:
+        return await to_thread(self.fleet.workers, name=target.worker, pool=target.pool)

@@ -1,0 +1,94 @@
+"""The RPCs on an adapter's versions."""
+
+from asyncio import to_thread
+
+from lorafleet.errors import InvalidArgumentError, NotFoundError
+from lorafleet.refs import LATEST, check_alias, check_name, parse_ref
+from lorafleet.registry import edits, fields, license_names, request_fields
+from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.paging import Page
+from lorafleet.resolving import resolve
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.catalog import encode_adapter, encode_version
+
+
+class VersionHandlers(Handlers):
+    @unary
+    async def ListVersions(
+        self, request: pb.ListVersionsRequest, context: Context
+    ) -> pb.ListVersionsResponse:
+        name = check_name(request.name)
+        page = Page(request.page_size, request.page_token, ["versions", name], start=(0,))
+        found = await to_thread(self.catalog.versions, name, *page.after, page.limit)
+        found, token = page.cut(found, lambda version: (version.number,))
+        return pb.ListVersionsResponse(versions=map(encode_version, found), next_page_token=token)
+
+    @unary
+    async def UpdateVersion(
+        self, request: pb.UpdateVersionRequest, context: Context
+    ) -> pb.UpdateVersionResponse:
+        ref, changes = parse_ref(request.ref), request_fields.version_fields(request)
+        written = await self.write(
+            ref.name,
+            context,
+            lambda entry: edits.correct(entry, ref, changes, request.etag),
+            request.validate_only,
+        )
+        return pb.UpdateVersionResponse(
+            version=encode_version(written.after.find(ref)),
+            warnings=license_names.warnings(request.license, changes.license or ""),
+        )
+
+    @unary
+    async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
+        alias = check_alias(request.alias)
+        if request.version < 1:
+            raise InvalidArgumentError(f"version is a number from 1 up; got {request.version}")
+        expected = request.expected_version if request.HasField("expected_version") else None
+        written = await self.write(
+            request.name,
+            context,
+            lambda entry: edits.set_alias(entry, alias, request.version, expected),
+        )
+        return pb.SetAliasResponse(adapter=encode_adapter(written.after.adapter))
+
+    @unary
+    async def RollbackAlias(
+        self, request: pb.RollbackAliasRequest, context: Context
+    ) -> pb.RollbackAliasResponse:
+        name, alias = check_name(request.name), check_alias(request.alias or LATEST)
+        expected = request.expected_version if request.HasField("expected_version") else None
+        version = await to_thread(self.catalog.rollback, name, alias, expected, caller(context))
+        await self.catch_up()
+        return pb.RollbackAliasResponse(version=encode_version(version))
+
+    @unary
+    async def RevokeVersion(
+        self, request: pb.RevokeVersionRequest, context: Context
+    ) -> pb.RevokeVersionResponse:
+        ref, reason = parse_ref(request.ref), fields.check_line("reason", request.reason)
+        written = await self.write(ref.name, context, lambda e: edits.revoke(e, ref, reason))
+        return pb.RevokeVersionResponse(version=encode_version(written.after.find(ref)))
+
+    @unary
+    async def ResolveAdapter(
+        self, request: pb.ResolveAdapterRequest, context: Context
+    ) -> pb.ResolveAdapterResponse:
+        ref = parse_ref(request.ref)
+        asked = request.strength if request.HasField("strength") else None
+        try:
+            entry = self.feed.catalog[ref.name]
+            version, strength = entry.servable(ref), entry.strengths.choose(ref.name, asked)
+        except (KeyError, NotFoundError):
+            await self.feed.refresh()  # another replica may have just registered it
+            # In a thread, because finding the nearest names takes a while in a large catalog.
+            version, strength = await to_thread(resolve, self.feed.catalog, ref, asked)
+        return pb.ResolveAdapterResponse(
+            name=version.name,
+            version=version.number,
+            digest=version.digest,
+            strength=strength,
+            license=version.license,
+            base_license=self.feed.licensing.base_licenses.get(version.base_model.lower(), ""),
+        )

@@ -1,0 +1,100 @@
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorafleet.catalog import Version
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.license_expressions import is_satisfied
+from lorafleet.licensing import Policy, Terms
+from lorafleet.registry.license_names import normalise, normalise_found
+
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+
+
+def version(license, base=""):
+    return Version("a", 1, "", "", 0, 0, 1, license, base, "", "", None, None, datetime.now(UTC))
+
+
+@pytest.mark.parametrize(
+    ("typed", "stored"),
+    [
+        ("apache-2.0", "Apache-2.0"),
+        (" Apache License 2.0 ", "Apache-2.0"),
+        ("apache2", "Apache-2.0"),
+        ("MIT License", "MIT"),
+        ("cc by-nc 4.0", "CC-BY-NC-4.0"),
+        ("cc0-1.0", "CC0-1.0"),
+        ("GPLv3", "GPL-3.0-only"),
+        ("GPL 2.0 or later", "GPL-2.0-or-later"),
+        ("gpl-3.0-or-later", "GPL-3.0-or-later"),
+        ("OpenRAIL++", "openrail++"),
+        ("CreativeML Open RAIL-M", "creativeml-openrail-m"),
+        ("Llama 3.1 Community License", "llama3.1"),
+        ("(mit or apache-2.0)and GEMMA", "(MIT OR Apache-2.0) AND gemma"),
+        ("apache-2.0 with llvm-exception", "Apache-2.0 WITH LLVM-exception"),
+        ("licenseref-Acme", "LicenseRef-Acme"),
+        ("Acme internal", "LicenseRef-Acme-internal"),
+        ("bsd", "LicenseRef-bsd"),
+        ("Other", ""),
+        ("UNKNOWN", ""),
+    ],
+)
+def test_licence_has_one_stored_spelling(typed, stored):
+    assert normalise(typed) == normalise(stored) == stored
+
+
+@pytest.mark.parametrize("typed", ["MIT AND", "MIT, Apache-2.0", "(MIT", "()", "MIT WITH x", "a/b"])
+def test_malformed_expression_is_refused(typed):
+    with pytest.raises(InvalidArgumentError, match="not a licence expression"):
+        normalise(typed)
+
+
+@SEEDED
+@given(st.lists(st.sampled_from([*"() +-é_", "mit", " or ", " and ", " with ", "LicenseRef-"])))
+def test_whatever_a_card_says_can_be_stored_and_judged(pieces):
+    stored = normalise_found("".join(pieces))
+    assert normalise(stored) == stored
+    assert Terms().refusal(version(stored)) is None
+    assert Terms(Policy(deny=("*",), allow_unknown=False)).refusal(version(stored))
+
+
+@SEEDED
+@given(
+    st.recursive(
+        st.sampled_from(["True", "False"]),
+        lambda inner: (
+            inner.map("({})".format)
+            | st.tuples(inner, st.sampled_from([" AND ", " OR "]), inner).map("".join)
+        ),
+    )
+)
+def test_expression_is_read_with_the_usual_precedence(expression):
+    expected = eval(expression.replace("AND", "and").replace("OR", "or"))
+    assert is_satisfied(expression, lambda key: key == "true") == expected
+
+
+@pytest.mark.parametrize(
+    ("policy", "permitted", "forbidden"),
+    [
+        (Policy(allow=("MIT",)), ["MIT", "MIT OR gemma", ""], ["gemma", "MIT AND gemma"]),
+        (Policy(deny=("Apache-2.0",)), ["MIT"], ["Apache-2.0+", "Apache-2.0 WITH LLVM-exception"]),
+        (Policy(("CC-*",), ("cc-by-nc-*",)), ["CC-BY-4.0"], ["CC-BY-NC-SA-4.0"]),
+        (Policy(deny=("openrail++",)), ["openrail", "LicenseRef-x"], ["openrail++"]),
+        (Policy(allow_unknown=False), ["MIT"], ["", "LicenseRef-x"]),
+        (Policy(("LicenseRef-x",), (), False), ["LicenseRef-X"], ["", "LicenseRef-y"]),
+    ],
+)
+def test_policy_permits_exactly_what_it_says(policy, permitted, forbidden):
+    licenses = permitted + forbidden
+    assert [each for each in licenses if Terms(policy).refusal(version(each))] == forbidden
+
+
+def test_base_licence_is_judged_too_and_its_location_is_not_told():
+    terms = Terms(Policy(("MIT",), (), False), {"s3://private/base": "gemma", "free": "MIT"})
+    message = str(terms.refusal(version("MIT", "s3://private/Base")))
+    assert "gemma" in message
+    assert "private" not in message
+    assert terms.refusal(version("MIT", "unrecorded")) is None
+    assert "has no licence" in str(terms.refusal(version("", "free")))
