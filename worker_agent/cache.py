@@ -273,8 +273,7 @@ class Cache:
             return room_errors.stayed_full(claim.versions.values(), self._policy, tier)
         late = [v for digest, v in claim.versions.items() if not self._slots[digest].host]
         refs = ", ".join(version.ref for version in late or claim.versions.values())
-        loads = (self._slots[digest].load for digest in claim.versions)
-        cause = next((load.last_error for load in loads if load and load.last_error), None)
+        cause = next(filter(None, (self._slots[d].last_error() for d in claim.versions)), "")
         advice = f"the last try failed ({cause})" if cause else "try again, or allow more time"
         return DeadlineError(f"{refs} was still loading at the timeout; {advice}")
 

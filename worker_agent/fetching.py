@@ -69,6 +69,7 @@ class Fetcher:
 
     def fetch(self, attempt: Attempt) -> HostCopy:
         try:
+            self._host.mend()
             manifest = cache(lambda: self._manifest(attempt))
             rejected: set[Path] = set()
             give_up_on_peer = time.monotonic() + self._peer_timeout

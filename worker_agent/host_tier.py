@@ -71,6 +71,16 @@ class HostTier:
             except OSError:
                 self.remove(stay)
 
+    def mend(self) -> None:
+        """Make our folder again if it was removed, as systemd does to /dev/shm at a logout."""
+        if not self.folder.is_dir():
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with _locked(self.root), suppress(FileExistsError):
+                self.folder.mkdir()
+                stale, self._own_lock = self._own_lock, _try_lock(self.folder)
+                if stale is not None:
+                    os.close(stale)
+
     def copies(self, digest: str) -> list[Path]:
         """The folders, ours and our peers', that claim to hold a digest. None is trusted."""
         found: list[Path] = []
@@ -137,13 +147,6 @@ class HostTier:
             os.close(self._own_lock)
 
     def _incoming(self) -> Path:
-        if not self.folder.is_dir():  # something emptied the file system under us
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self._tree_lock, _locked(self.root), suppress(FileExistsError):
-                self.folder.mkdir()
-                stale, self._own_lock = self._own_lock, _try_lock(self.folder)
-                if stale is not None:
-                    os.close(stale)
         return self.folder / f"incoming-{_random_id()}"
 
     def _check_root(self, budget: int) -> None:

@@ -28,7 +28,7 @@ class Loader:
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_environment(),
                 start_new_session=True,  # Ctrl-C is for the agent, which then ends its loaders
             )
 
@@ -111,3 +111,12 @@ class LoaderPool:
             loader.close()
         for loader in busy:
             loader.kill()  # the thread that is using it sees that, and discards it
+
+
+def _environment() -> dict[str, str]:
+    # The streamer takes new buffers for each load. With huge pages, a load costs a third less CPU.
+    tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES", "")]
+    return os.environ | {
+        "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }

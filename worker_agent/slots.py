@@ -89,6 +89,9 @@ class Slot:
     #: Its last name has left the catalog.
     is_retired: bool = False
 
+    def last_error(self) -> str:
+        return str(self.load.last_error) if self.load and self.load.last_error else self.error
+
     def status(self) -> Status | None:
         tier = Tier.DEVICE if self.resident else Tier.HOST if self.host else None
         if tier:

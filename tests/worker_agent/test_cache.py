@@ -1,0 +1,207 @@
+"""What stays in each tier, and what the inventory says of it."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from lorafleet.errors import DeadlineError, IntegrityError, NoRoomError
+from lorafleet.worker_agent import follower
+from tests.support.leases import assert_serves, loaders, slots, use, weights_files
+from tests.support.waiting import wait_until
+
+
+def test_least_recently_used_goes_first_and_leaves_its_host_copy(start_agent, publish, tiers):
+    first, *_ = (publish(name) for name in "abcd")
+    agent = start_agent(device_memory=slots(2, first), host_memory=slots(3, first))
+    use(agent, *"abac")
+    assert tiers(agent) == {"a": "device", "b": "host", "c": "device"}
+    use(agent, "d")
+    assert tiers(agent) == {"a": "host", "c": "device", "d": "device"}
+
+
+def test_promotion_from_the_host_tier_downloads_nothing(start_agent, publish_s3, proxy):
+    first, _ = publish_s3("a"), publish_s3("b")
+    agent = start_agent(device_memory=slots(1, first), host_memory=slots(2, first))
+    use(agent, "a", "b")
+    proxy.requests.clear()
+    with agent.acquire("a") as lease:
+        assert_serves(lease, first)
+    assert proxy.requests == []
+
+
+def test_pinned_and_leased_versions_survive_eviction_pressure(start_agent, client, publish, tiers):
+    first, leased, *_ = (publish(name) for name in ["pinned", "leased", *"abcd"])
+    client.pin("pinned")
+    agent = start_agent(device_memory=slots(3, first), host_memory=slots(3, first))
+    wait_until(lambda: tiers(agent) == {"pinned": "device"})
+    with agent.acquire("leased") as lease:
+        use(agent, *"abcd")
+        assert tiers(agent) == {"pinned": "device", "leased": "device", "d": "device"}
+        assert_serves(lease, leased)
+    client.unpin("pinned")
+    agent.sync()
+    use(agent, *"abc")
+    assert tiers(agent).keys() == set("abc")
+
+
+def test_device_evicts_nothing_for_a_version_that_fails(start_agent, publish, tiers, tmp_path):
+    good, bad = publish("good"), publish("bad")
+    (tmp_path / bad.uri).write_bytes((tmp_path / good.uri).read_bytes())
+    agent = start_agent(device_memory=slots(1, good), host_memory=slots(2, good))
+    use(agent, "good")
+    with pytest.raises(IntegrityError):
+        agent.acquire("bad")
+    assert tiers(agent) == {"good": "device", "bad": None}
+
+
+def test_pins_cannot_take_the_room_of_unpinned_requests(start_agent, client, publish, inventory):
+    first, *_ = (publish(name) for name in "abcd")
+    for name in "abc":
+        client.pin(name)
+    agent = start_agent(device_memory=slots(3, first))
+    states = {"a": "resident", "b": "resident", "c": "failed"}
+    wait_until(lambda: {name: e.state for name, e in inventory(agent).items()} == states)
+    assert "pins must leave 4.0 KiB for other requests" in inventory(agent)["c"].error
+    use(agent, "d", "c")
+    with pytest.raises(NoRoomError, match=r"of which pins hold 8\.0 KiB"):
+        agent.acquire_stack(["c", "d"])
+
+    client.unpin("a")
+    wait_until(lambda: inventory(agent)["c"].state == "resident")
+
+
+def test_operator_can_give_pins_the_whole_budget(start_agent, client, publish, tiers):
+    version = publish("a")
+    client.pin("a")
+    agent = start_agent(device_memory=slots(1, version), unpinned_memory=0)
+    wait_until(lambda: tiers(agent) == {"a": "device"})
+
+
+def test_pin_reaches_only_its_workers_and_follows_its_alias(start_agent, client, publish):
+    publish("a")
+    agents = [start_agent(name=f"gpu-{n}", pool=pool) for n, pool in enumerate(["x", "x", "y"])]
+
+    def pinned():
+        return {(e.worker, e.version) for e in client.inventory() if e.pinned and e.tier}
+
+    client.pin("a", pool="x")
+    client.pin("a:1", worker=agents[2].name)
+    wait_until(lambda: pinned() == {("gpu-0", 1), ("gpu-1", 1), ("gpu-2", 1)})
+    publish("a")
+    wait_until(lambda: pinned() == {("gpu-0", 2), ("gpu-1", 2), ("gpu-2", 1)})
+    client.revoke("a:1")
+    wait_until(
+        lambda: {(e.worker, e.version) for e in client.inventory()} == {("gpu-0", 2), ("gpu-1", 2)}
+    )
+
+
+def test_evict_waits_for_the_lease_and_then_frees_both_tiers(
+    agent, client, publish, tiers, host_dir
+):
+    version = publish("a")
+    with agent.acquire("a") as lease:
+        assert client.evict("a") == ["gpu-0"]
+        assert tiers(agent) == {"a": "device"}
+        assert_serves(lease, version)
+    assert tiers(agent) == {}
+    wait_until(lambda: not weights_files(host_dir))
+    (worker,) = client.workers()
+    assert (worker.device_used_bytes, worker.host_used_bytes) == (0, 0)
+
+
+def test_names_with_equal_content_share_one_copy(agent, client, publish, tiers, host_dir):
+    client.register("twin", publish("a").uri)
+    use(agent, "a", "twin")
+    assert tiers(agent) == {"a": "device", "twin": "device"}
+    assert len(weights_files(host_dir)) == 1
+    client.delete("a")
+    assert tiers(agent) == {"twin": "device"}
+    client.delete("twin")
+    assert tiers(agent) == {}
+
+
+def test_prefetch_displaces_nothing_in_recent_use(start_agent, client, publish, tiers, monkeypatch):
+    first, *_ = (publish(name) for name in "abc")
+    agent = start_agent(device_memory=slots(1, first), host_memory=slots(2, first))
+    use(agent, "a")
+    client.prefetch("b")
+    wait_until(lambda: tiers(agent) == {"a": "device", "b": "host"})
+    client.prefetch("c")
+    assert tiers(agent) == {"a": "device", "b": "host"}
+
+    monkeypatch.setattr(follower, "RECENT_USE_SECONDS", 0)
+    client.prefetch("c")
+    wait_until(lambda: tiers(agent) == {"a": "host", "c": "device"})
+
+
+def test_inventory_tells_wanted_loading_and_resident_apart(
+    start_agent, client, publish_s3, proxy, inventory
+):
+    first, _ = publish_s3("a"), publish_s3("b")
+    agent = start_agent(device_memory=slots(1, first), host_memory=slots(1, first))
+    proxy.stalled.add("/b/")
+    with ThreadPoolExecutor() as threads:
+        with agent.acquire("a"):
+            request = threads.submit(use, agent, "b")
+            assert wait_until(lambda: inventory(agent).get("b")).state == "wanted"
+        wait_until(lambda: inventory(agent)["b"].state == "loading")
+        proxy.stalled.clear()
+        request.result()
+    entry = inventory(agent)["b"]
+    assert (entry.state, entry.size_bytes) == ("resident", first.size_bytes)
+    agent.close()
+    wait_until(lambda: [entry.state for entry in client.inventory()] == ["unknown"])
+
+
+def test_prepared_pages_are_new_and_count_in_the_budget(start_agent, client, publish, host_dir):
+    sizes = [publish(f"v{n}", width=4096, rank=16, modules=9 + n % 2 * 3) for n in range(11)]
+    budget = slots(8, sizes[1])
+    agent = start_agent(device_memory=slots(2, sizes[1]), host_memory=budget)
+    kept = []
+    for n, version in enumerate(sizes):
+        spare = wait_until(lambda: list(host_dir.glob("*/incoming-*")))[0].stat() if n > 1 else None
+        with agent.acquire(version.name) as lease:
+            assert_serves(lease, version, version.uri)
+            tensor = lease.modules["layers.0.proj"].a
+            kept.append((tensor, tensor.clone()))
+            assert (
+                not spare
+                or (lease.path / "adapter_model.safetensors").stat().st_ino == spare.st_ino
+            )
+    wait_until(lambda: list(host_dir.glob("*/incoming-*")))
+    on_disk = [*weights_files(host_dir), *host_dir.glob("*/incoming-*")]
+    assert sum(file.stat().st_size for file in on_disk) <= budget
+    assert all(tensor.equal(copy) for tensor, copy in kept)
+
+
+def test_chaos_of_requests_serves_right_bytes_and_leaks_nothing(
+    start_agent, client, publish, tiers, host_dir
+):
+    versions = [publish(f"v{n}", modules=1 + n % 3) for n in range(8)]
+    agent = start_agent(device_memory=slots(3, versions[2]), host_memory=slots(4, versions[2]))
+
+    def request(seed):
+        choose = random.Random(seed)
+        for _ in range(60):
+            stack = choose.sample(versions, choose.randint(1, 3))
+            timeout = choose.choice([0, 0.002, 30, 30])
+            with suppress(DeadlineError, NoRoomError) if timeout < 1 else suppress():
+                with agent.acquire_stack([version.ref for version in stack], timeout) as leases:
+                    for lease, version in zip(leases, stack, strict=True):
+                        assert_serves(lease, version, version.uri)
+            if choose.random() < 0.1:
+                choose.choice([client.evict, client.prefetch])(choose.choice(versions).ref)
+
+    agent.sync()
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(request, range(6)))
+    for version in versions:
+        client.evict(version.ref)
+    wait_until(lambda: tiers(agent) == {} and not list(host_dir.glob("*/[!c]*/*")))
+    wait_until(lambda: client.workers()[0].host_used_bytes == 0)
+    assert client.workers()[0].device_used_bytes == 0
+    wait_until(lambda: not any(str(host_dir) in m.path for m in psutil.Process().memory_maps()))
+    assert len(loaders()) <= 4

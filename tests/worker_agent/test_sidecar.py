@@ -1,0 +1,109 @@
+"""The sidecar's own guarantees. What it shares with an in-process agent is in test_acquire."""
+
+import signal
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from lorafleet import AgentClient
+from lorafleet.errors import NoRoomError, PreconditionError, UnavailableError
+from tests.support.leases import WEIGHTS, assert_serves, slots, use
+from tests.support.processes import Process
+from tests.support.waiting import wait_until
+
+HOLDER = """
+import sys, time
+from lorafleet import AgentClient
+lease = AgentClient(sys.argv[1]).acquire("a")
+print("holding", lease.path.is_dir(), "torch" in sys.modules)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def socket(host_dir):
+    return host_dir / "odd name?#%" / "agent.sock"
+
+
+def mapped_weights():
+    return [m for m in psutil.Process().memory_maps(grouped=False) if WEIGHTS in m.path]
+
+
+def test_paused_client_keeps_its_lease_and_a_killed_one_frees_it(
+    start_agent, publish, socket, tmp_path
+):
+    first, second = publish("a"), publish("b")
+    agent = start_agent(socket=socket, device_memory=slots(1, first))
+    with Process([sys.executable, "-c", HOLDER, socket], tmp_path / "log") as engine:
+        engine.wait_until(lambda: "holding" in engine.log)
+        assert "holding True False" in engine.log, "a client that wants a path needs no torch"
+        psutil.Process(engine.pid).send_signal(signal.SIGSTOP)
+        with pytest.raises(NoRoomError):
+            agent.acquire("b", timeout=1)
+        engine.kill()
+        with agent.acquire("b") as lease:
+            assert_serves(lease, second)
+
+
+def test_client_maps_the_host_tier_once_and_lets_go_after_eviction(
+    start_agent, client, publish, socket, host_dir
+):
+    publish("a")
+    start_agent(socket=socket)
+    with AgentClient(socket) as sidecar:
+        addresses = set()
+        for _ in range(3):
+            with sidecar.acquire("a") as lease:
+                addresses.add(lease.modules["layers.0.proj"].a.data_ptr())
+        (address,) = addresses
+        spans = [m.addr.split("-") for m in mapped_weights() if str(lease.path) in m.path]
+        assert any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+        client.evict("a")
+        wait_until(lambda: not any(str(host_dir) in m.path for m in mapped_weights()))
+
+
+def test_client_waits_for_an_agent_and_outlives_its_restart(start_agent, publish, socket):
+    version = publish("a")
+    with AgentClient(socket) as sidecar, ThreadPoolExecutor() as threads:
+        with pytest.raises(UnavailableError, match="no agent answers"):
+            sidecar.acquire("a", timeout=0)
+        request = threads.submit(sidecar.acquire, "a")
+        with start_agent(socket=socket):
+            held = request.result()
+            assert_serves(held, version)
+        start_agent(socket=socket)
+        held.release()
+        with sidecar.acquire("a") as lease:
+            assert_serves(lease, version)
+
+
+def test_closing_a_client_ends_its_leases(start_agent, publish, socket):
+    first, second = publish("a"), publish("b")
+    agent = start_agent(socket=socket, device_memory=slots(1, first))
+    with AgentClient(socket) as sidecar:
+        sidecar.acquire("a")
+    with agent.acquire("b") as lease:
+        assert_serves(lease, second)
+    with pytest.raises(UnavailableError, match="closed"):
+        sidecar.acquire("a")
+
+
+def test_second_agent_cannot_take_a_live_socket(start_agent, publish, socket):
+    publish("a")
+    start_agent(socket=socket)
+    with pytest.raises(PreconditionError, match="another agent is serving on"):
+        start_agent(name="gpu-1", socket=socket)
+    assert stat.S_IMODE(socket.stat().st_mode) == 0o600
+    with AgentClient(socket) as sidecar:
+        use(sidecar, "a")
+
+
+def test_device_tensors_of_a_cpu_agent_are_mapped_files(start_agent, publish, socket):
+    version = publish("a")
+    start_agent(socket=socket)
+    with AgentClient(socket, device_tensors=True) as sidecar, sidecar.acquire("a") as lease:
+        assert_serves(lease, version)
