@@ -50,12 +50,15 @@ class ModuleSpec:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """An adapter's tensors and modules. Saved copies of base weights are not among them."""
+    """An adapter's tensors and modules."""
 
     #: The convention of the file's keys, such as `peft`.
     dialect: str
     tensors: tuple[TensorSpec, ...]
     modules: tuple[ModuleSpec, ...]
+    #: Copies of base weights that the trainer saved too. They are not among `tensors`: they are
+    #: compared with the base model, and never served.
+    base_copies: tuple[TensorSpec, ...] = ()
 
     @property
     def rank(self) -> int:

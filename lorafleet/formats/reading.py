@@ -46,6 +46,7 @@ class Reading:
             self.dialect,
             tuple(tensor for tensor in tensors if tensor.key not in self.base_copies),
             tuple(self._module(pair, scalars, alpha) for pair in self.pairs),
+            tuple(tensor for tensor in tensors if tensor.key in self.base_copies),
         )
 
     def warnings(self, alpha: float | None) -> list[str]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blorafleet/v1/manifest.proto\x12\x0clorafleet.v1\"\x8d\x01\n\x08Manifest\x12\x11\n\tfile_size\x18\x01 \x01(\x03\x12\x12\n\nchunk_size\x18\x02 \x01(\x03\x12\x14\n\x0c\x63hunk_blake3\x18\x03 \x01(\x0c\x12\x13\n\x06\x63onfig\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12$\n\x06layout\x18\x05 \x01(\x0b\x32\x14.lorafleet.v1.LayoutB\t\n\x07_config\"o\n\x06Layout\x12\x0f\n\x07\x64ialect\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.lorafleet.v1.TensorSpec\x12)\n\x07modules\x18\x03 \x03(\x0b\x32\x18.lorafleet.v1.ModuleSpec\"[\n\nTensorSpec\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nsize_bytes\x18\x05 \x01(\x03\"w\n\nModuleSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05\x61_key\x18\x03 \x01(\t\x12\r\n\x05\x62_key\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\r\n\x05scale\x18\x06 \x01(\x01\x12\x12\n\ntransposed\x18\x07 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blorafleet/v1/manifest.proto\x12\x0clorafleet.v1\"\x8d\x01\n\x08Manifest\x12\x11\n\tfile_size\x18\x01 \x01(\x03\x12\x12\n\nchunk_size\x18\x02 \x01(\x03\x12\x14\n\x0c\x63hunk_blake3\x18\x03 \x01(\x0c\x12\x13\n\x06\x63onfig\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12$\n\x06layout\x18\x05 \x01(\x0b\x32\x14.lorafleet.v1.LayoutB\t\n\x07_config\"\x9e\x01\n\x06Layout\x12\x0f\n\x07\x64ialect\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.lorafleet.v1.TensorSpec\x12)\n\x07modules\x18\x03 \x03(\x0b\x32\x18.lorafleet.v1.ModuleSpec\x12-\n\x0b\x62\x61se_copies\x18\x04 \x03(\x0b\x32\x18.lorafleet.v1.TensorSpec\"[\n\nTensorSpec\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x12\n\nsize_bytes\x18\x05 \x01(\x03\"w\n\nModuleSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05\x61_key\x18\x03 \x01(\t\x12\r\n\x05\x62_key\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\r\n\x05scale\x18\x06 \x01(\x01\x12\x12\n\ntransposed\x18\x07 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MANIFEST']._serialized_start=46
   _globals['_MANIFEST']._serialized_end=187
-  _globals['_LAYOUT']._serialized_start=189
-  _globals['_LAYOUT']._serialized_end=300
-  _globals['_TENSORSPEC']._serialized_start=302
-  _globals['_TENSORSPEC']._serialized_end=393
-  _globals['_MODULESPEC']._serialized_start=395
-  _globals['_MODULESPEC']._serialized_end=514
+  _globals['_LAYOUT']._serialized_start=190
+  _globals['_LAYOUT']._serialized_end=348
+  _globals['_TENSORSPEC']._serialized_start=350
+  _globals['_TENSORSPEC']._serialized_end=441
+  _globals['_MODULESPEC']._serialized_start=443
+  _globals['_MODULESPEC']._serialized_end=562
 # @@protoc_insertion_point(module_scope)

@@ -62,13 +62,14 @@ Global___Manifest: _TypeAlias = Manifest  # noqa: Y015
 
 @_typing.final
 class Layout(_message.Message):
-    """An adapter's tensors and modules. Saved copies of base weights are not among them."""
+    """An adapter's tensors and modules."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     DIALECT_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
     MODULES_FIELD_NUMBER: _builtins.int
+    BASE_COPIES_FIELD_NUMBER: _builtins.int
     dialect: _builtins.str
     """The convention of the file's keys, such as "peft"."""
     @_builtins.property
@@ -79,16 +80,23 @@ class Layout(_message.Message):
     def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModuleSpec]:
         """The adapted modules."""
 
+    @_builtins.property
+    def base_copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
+        """Copies of base weights that the trainer saved too. They are not among the tensors: they are
+        compared with the base model, and never served.
+        """
+
     def __init__(
         self,
         *,
         dialect: _builtins.str = ...,
         tensors: _abc.Iterable[Global___TensorSpec] | None = ...,
         modules: _abc.Iterable[Global___ModuleSpec] | None = ...,
+        base_copies: _abc.Iterable[Global___TensorSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dialect", b"dialect", "modules", b"modules", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_copies", b"base_copies", "dialect", b"dialect", "modules", b"modules", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,10 +24,14 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
 
 def encode_layout(layout: Layout) -> pb.Layout:
     message = pb.Layout(dialect=layout.dialect)
-    for t in layout.tensors:
-        message.tensors.add(
-            key=t.key, dtype=t.dtype, shape=t.shape, offset=t.offset, size_bytes=t.size_bytes
-        )
+    for field, tensors in (
+        (message.tensors, layout.tensors),
+        (message.base_copies, layout.base_copies),
+    ):
+        for t in tensors:
+            field.add(
+                key=t.key, dtype=t.dtype, shape=t.shape, offset=t.offset, size_bytes=t.size_bytes
+            )
     for m in layout.modules:
         message.modules.add(
             name=m.name,
@@ -44,12 +48,14 @@ def encode_layout(layout: Layout) -> pb.Layout:
 def decode_layout(message: pb.Layout) -> Layout:
     return Layout(
         message.dialect,
-        tuple(
-            TensorSpec(t.key, t.dtype, tuple(t.shape), t.offset, t.size_bytes)
-            for t in message.tensors
-        ),
+        tuple(map(_decode_tensor, message.tensors)),
         tuple(
             ModuleSpec(m.name, ModuleKind(m.kind), m.a_key, m.b_key, m.rank, m.scale, m.transposed)
             for m in message.modules
         ),
+        tuple(map(_decode_tensor, message.base_copies)),
     )
+
+
+def _decode_tensor(t: pb.TensorSpec) -> TensorSpec:
+    return TensorSpec(t.key, t.dtype, tuple(t.shape), t.offset, t.size_bytes)
