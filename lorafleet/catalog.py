@@ -101,6 +101,15 @@ class Resolution:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredCopy:
+    """An adapter's files in the registry's store. The URI and the size are its weights file's."""
+
+    uri: str
+    digest: str
+    size_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Event:
     """One write to the catalog."""
 

@@ -3,13 +3,22 @@
 import getpass
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
 import grpc
 from google.protobuf.field_mask_pb2 import FieldMask
 
-from lorafleet.catalog import Adapter, Correction, Event, Pin, Registration, Resolution, Version
+from lorafleet.catalog import (
+    Adapter,
+    Correction,
+    Event,
+    Pin,
+    Registration,
+    Resolution,
+    StoredCopy,
+    Version,
+)
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.licensing import Impact, Licensing
@@ -17,7 +26,13 @@ from lorafleet.refs import LATEST
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
-from lorafleet.wire.catalog import decode_adapter, decode_event, decode_pin, decode_version
+from lorafleet.wire.catalog import (
+    decode_adapter,
+    decode_event,
+    decode_pin,
+    decode_stored_copy,
+    decode_version,
+)
 from lorafleet.wire.channels import USER_HEADER, open_channel, registry_address
 from lorafleet.wire.errors import decode_error
 from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
@@ -26,7 +41,30 @@ from lorafleet.wire.licensing import decode_policy
 Response = TypeVar("Response")
 
 # Registration reads the whole file, which may be gigabytes on a slow link.
-_REGISTRATION_TIMEOUT = 1800.0
+_STORAGE_TIMEOUT = 1800.0
+
+
+class RegistrationOptions(TypedDict, total=False):
+    """What `register` and `push` take. A field that is left out keeps its present value."""
+
+    #: By default, what the files say; so is `base_model`.
+    license: str
+    base_model: str
+    source_url: str
+    description: str
+    labels: Mapping[str, str] | None
+    default_strength: float | None
+    min_strength: float | None
+    max_strength: float | None
+    #: The alpha of every module, in place of what the files say.
+    alpha: float | None
+    #: Refuse files with any other digest.
+    expected_digest: str
+    #: Move no alias.
+    stage: bool
+    validate_only: bool
+    #: Makes a retry safe: a repeated id gets the first call's answer.
+    request_id: str
 
 
 class Client:
@@ -46,40 +84,46 @@ class Client:
         name: str,
         uri: str | os.PathLike[str],
         *,
-        base_model: str = "",
-        license: str = "",
-        source_url: str = "",
-        description: str = "",
-        labels: Mapping[str, str] | None = None,
-        default_strength: float | None = None,
-        min_strength: float | None = None,
-        max_strength: float | None = None,
-        alpha: float | None = None,
-        stage: bool = False,
-        validate_only: bool = False,
-        request_id: str = "",
+        copy: bool = False,
+        **options: Unpack[RegistrationOptions],
     ) -> Registration:
-        """Record the files at `uri` as the adapter's next version, unless it has them already."""
-        request = pb.RegisterAdapterRequest(
-            name=name,
-            uri=absolute_uri(uri),
-            base_model=base_model,
-            license=license,
-            source_url=source_url,
-            description=description,
-            labels=labels,
-            default_strength=default_strength,
-            min_strength=min_strength,
-            max_strength=max_strength,
-            alpha=alpha,
-            stage=stage,
-            validate_only=validate_only,
-            request_id=request_id,
-        )
-        timeout = max(self._timeout, _REGISTRATION_TIMEOUT)
-        reply = self._call(self._stub.RegisterAdapter, request, timeout)
-        adapter, version = decode_adapter(reply.adapter), decode_version(reply.version)
-        return Registration(adapter, version, tuple(reply.warnings), reply.created)
+        """Record the files at `uri` as the adapter's next version, unless it has them already.
+
+        With `copy`, and from the Hub, the version is served from a copy in the registry's store.
+        """
+        request = pb.RegisterAdapterRequest(name=name, uri=absolute_uri(uri), copy=copy, **options)
+        timeout = max(self._timeout, _STORAGE_TIMEOUT)
+        return _registration(self._call(self._stub.RegisterAdapter, request, timeout))
+
+    def push(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        progress: Callable[[int, int], None] | None = None,
+        **options: Unpack[RegistrationOptions],
+    ) -> Registration:
+        """Upload a local adapter to the registry's store, and register it.
+
+        `progress` is called, on another thread, with the bytes sent and the bytes in all.
+        """
+        from lorafleet.pushing import open_push  # engines import this module, but never push
+
+        with open_push(pb.RegisterAdapterRequest(name=name, **options), path, progress) as push:
+            # No deadline: an upload takes as long as it takes, and pings find a dead registry.
+            call = self._stub.PushAdapter.future(push.messages(), metadata=self._metadata)
+            try:
+                return _registration(call.result().registration)
+            except grpc.RpcError as failure:
+                raise push.failure or decode_error(failure, self._peer) from None
+            finally:
+                call.cancel()
+
+    def collect_garbage(self, *, validate_only: bool = False) -> list[StoredCopy]:
+        """Remove the store's copies that no version refers to, and return them."""
+        request = pb.CollectGarbageRequest(validate_only=validate_only)
+        reply = self._call(self._stub.CollectGarbage, request, max(self._timeout, _STORAGE_TIMEOUT))
+        return [decode_stored_copy(copy) for copy in reply.removed]
 
     def get(self, name: str) -> Adapter:
         reply = self._call(self._stub.GetAdapter, pb.GetAdapterRequest(name=name))
@@ -305,6 +349,11 @@ def absolute_uri(uri: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(text)
     is_path = path.startswith(("./", "../", "/")) or os.path.exists(path)
     return os.path.join(os.getcwd(), path) if is_path else text
+
+
+def _registration(reply: pb.RegisterAdapterResponse) -> Registration:
+    adapter, version = decode_adapter(reply.adapter), decode_version(reply.version)
+    return Registration(adapter, version, tuple(reply.warnings), reply.created)
 
 
 def _impact(reply: pb.SetLicensePolicyResponse | pb.SetBaseLicenseResponse) -> Impact:

@@ -13,11 +13,16 @@ _HASH_SIZE = blake3.digest_size
 def chunks_match(chunks: Chunks, file: memoryview, start: int, end: int) -> bool:
     """Whether `file[start:end]` holds the registered bytes. `start` begins a chunk."""
     for offset in range(start, end, chunks.chunk_size):
-        position = offset // chunks.chunk_size * _HASH_SIZE
         with file[offset : offset + chunks.chunk_size] as chunk:
-            if blake3(chunk).digest() != chunks.hashes[position : position + _HASH_SIZE]:
+            if not is_chunk(chunks, chunk, offset):
                 return False
     return True
+
+
+def is_chunk(chunks: Chunks, data: bytes | memoryview, offset: int) -> bool:
+    """Whether `data` is the registered chunk that begins at `offset`."""
+    position = offset // chunks.chunk_size * _HASH_SIZE
+    return blake3(data).digest() == chunks.hashes[position : position + _HASH_SIZE]
 
 
 class WeightsHasher:

@@ -6,6 +6,8 @@ from enum import StrEnum
 #: The names of a version's files in a lease's folder, whatever they were called at the source.
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
+#: The model card, which is read for hints and is no part of a version.
+CARD_FILE = "README.md"
 
 #: Bytes per element of each safetensors dtype that a served tensor may have.
 DTYPE_SIZES = {

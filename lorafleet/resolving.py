@@ -26,6 +26,7 @@ class CatalogEntry:
     adapter: Adapter
     versions: Mapping[int, Version]
     strengths: StrengthRange = field(init=False)
+    _numbers: Mapping[str, int] | None = field(init=False, default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "strengths", self.adapter.strengths)
@@ -36,7 +37,7 @@ class CatalogEntry:
         if ref.alias is not None:
             number = self.adapter.aliases.get(ref.alias)
         elif ref.digest is not None:
-            number = next((n for n, v in self.versions.items() if v.digest == ref.digest), None)
+            number = self._numbers_by_digest().get(ref.digest)
         if number is None or number not in self.versions:
             raise NotFoundError(f"there is no {ref}; {self._choices()}")
         return self.versions[number]
@@ -46,6 +47,14 @@ class CatalogEntry:
         if version.revoked_reason is not None:
             raise revoked(version)
         return version
+
+    def _numbers_by_digest(self) -> Mapping[str, int]:
+        """Made on first use, since most entries are never asked for a digest."""
+        numbers = self._numbers
+        if numbers is None:
+            numbers = {version.digest: number for number, version in self.versions.items()}
+            object.__setattr__(self, "_numbers", numbers)
+        return numbers
 
     def _choices(self) -> str:
         numbers = [str(number) for number in sorted(self.versions)]

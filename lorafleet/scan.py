@@ -12,11 +12,9 @@ from lorafleet.formats.header import read_header
 from lorafleet.formats.hints import MAX_CARD_SIZE, gather_hints
 from lorafleet.formats.values import read_values
 from lorafleet.hashing import WeightsHasher, content_digest
-from lorafleet.manifest import CONFIG_FILE, Manifest
+from lorafleet.manifest import CARD_FILE, CONFIG_FILE, Manifest
 from lorafleet.storage import Location, Scheme, Storage
 from lorafleet.storage.guarded import GuardedStorage
-
-_CARD_FILE = "README.md"
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +98,7 @@ def _folders_with_cards(weights: Location) -> list[Location]:
 
 def _read_card(storage: GuardedStorage, folder: Location) -> bytes:
     try:
-        with storage.open(folder / _CARD_FILE) as reader:
+        with storage.open(folder / CARD_FILE) as reader:
             return reader.read(MAX_CARD_SIZE)
     except (SourceNotFoundError, AccessDeniedError):  # It holds only hints.
         return b""

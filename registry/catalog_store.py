@@ -1,7 +1,7 @@
 """The catalog's transactions. Each write commits together with its event."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from lorafleet.refs import Ref
 from lorafleet.registry import (
     alias_moves,
     catalog_rows,
+    copies,
     edits,
     event_log,
     registration,
@@ -51,8 +52,10 @@ class CatalogStore:
             counter = sa.select(version_counters.c.last_number).filter_by(folded_name=name.lower())
             number = (connection.scalar(counter) or 0) + 1
             outcome = registration.register(old, submission, files, number, now)
+            outcome = _warn_of_leaving_the_store(connection, old, outcome)
             entry = outcome.edit.entry
             if not submission.validate_only:
+                copies.take(connection, outcome.version.uri, now)
                 if outcome.created:
                     counted = {"folded_name": name.lower(), "last_number": number}
                     upsert(connection, version_counters, [counted])
@@ -161,6 +164,17 @@ def _commit(
         catalog_rows.delete_entry(connection, old)
     event_log.append(connection, revision, edit.kind, name, actor, edit.details, now)
     return new
+
+
+def _warn_of_leaving_the_store(
+    connection: sa.Connection, old: CatalogEntry | None, outcome: registration.Outcome
+) -> registration.Outcome:
+    new = outcome.version
+    known = old.versions.get(new.number) if old else None
+    if known and copies.is_copy(connection, known.uri) and not copies.is_copy(connection, new.uri):
+        warning = f"{new.ref} now depends on your files, not on the store; copy them to undo that"
+        return replace(outcome, warnings=(*outcome.warnings, warning))
+    return outcome
 
 
 def _check_letter_case(connection: sa.Connection, name: str) -> None:

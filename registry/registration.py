@@ -23,7 +23,9 @@ class Submission:
     fields: AdapterFields = field(default_factory=AdapterFields)
     version_fields: VersionFields = field(default_factory=VersionFields)
     alpha: float | None = None
+    expected_digest: str = ""
     stage: bool = False
+    copy: bool = False
     validate_only: bool = False
     request_id: str = ""
 

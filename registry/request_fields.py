@@ -29,7 +29,9 @@ def submission(request: pb.RegisterAdapterRequest) -> Submission:
         fields=_adapter_fields(request, _set_fields(request)),
         version_fields=version_fields(request),
         alpha=alpha,
+        expected_digest=fields.check_line("expected_digest", request.expected_digest),
         stage=request.stage,
+        copy=request.copy,
         validate_only=request.validate_only,
         request_id=fields.check_line("request_id", request.request_id),
     )

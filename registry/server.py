@@ -19,6 +19,7 @@ from lorafleet.errors import PreconditionError, UnavailableError
 from lorafleet.registry import schema
 from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
+from lorafleet.registry.content_store import ContentStore
 from lorafleet.registry.database import POOL_SIZE, Database, driver_message
 from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
@@ -42,6 +43,7 @@ _SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
 async def serving(
     listen: str,
     database_url: str,
+    store_uri: str,
     allowed_sources: Sequence[str] = (),
     *,
     event_retention: timedelta | None = None,
@@ -62,12 +64,13 @@ async def serving(
     async with AsyncExitStack() as stack:
         database = Database(database_url)
         stack.callback(database.close)
+        store = ContentStore(store_uri, database)
         await _migrate(database)
         catalog, fleet = CatalogStore(database), FleetStore(database)
         events, licenses = EventStore(database), LicenseStore(database)
         feed = Feed(events)
         await feed.refresh()
-        registrar = Registrar(catalog, rules)
+        registrar = Registrar(catalog, store, rules)
         stack.callback(registrar.close)
 
         server = grpc.aio.server(options=SERVER_OPTIONS)
@@ -86,6 +89,10 @@ async def serving(
         if event_retention is not None:
             stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
+        reach = (
+            "; only workers that see that folder can load from it" if store.root.is_local else ""
+        )
+        log.info("the store is %s%s", store.root, reach)
         yield address
 
 

@@ -154,6 +154,18 @@ pins = sa.Table(
     sa.Column("pool", sa.Text, primary_key=True),
 )
 
+# What the registry has written to its store.
+copies = sa.Table(
+    "copies",
+    metadata,
+    sa.Column("uri", sa.Text, primary_key=True),
+    sa.Column("digest", sa.Text, nullable=False, index=True),
+    sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("held_until", UtcTime, nullable=False),
+    sa.Column("create_time", UtcTime, nullable=False),
+)
+
 license_policies = sa.Table(
     "license_policies",
     metadata,

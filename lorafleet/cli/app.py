@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from lorafleet.cli import agent, catalog, fleet, inspect, serve, versions
+from lorafleet.cli import (
+    agent,
+    apply,
+    catalog,
+    fleet,
+    inspect,
+    licenses,
+    publishing,
+    serve,
+    versions,
+)
 from lorafleet.cli.output import complain
 from lorafleet.errors import LorafleetError
 
@@ -56,17 +66,28 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Run": {"serve": serve.serve, "agent": agent.agent},
     "Adapters": {
         "inspect": inspect.inspect,
-        "register": catalog.register,
+        "register": publishing.register,
+        "push": publishing.push,
         "list": catalog.list_adapters,
         "show": catalog.show,
         "update": catalog.update,
         "delete": catalog.delete,
+        "apply": apply.apply,
+        "export": apply.export,
+        "gc": publishing.gc,
     },
     "Versions": {
         "resolve": versions.resolve,
         "alias": versions.alias,
+        "rollback": versions.rollback,
+        "correct": versions.correct,
         "revoke": versions.revoke,
         "events": versions.events,
+    },
+    "Licences": {
+        "licenses": licenses.licenses,
+        "policy": licenses.policy,
+        "base-license": licenses.base_license,
     },
     "Fleet": {
         "pin": fleet.pin,

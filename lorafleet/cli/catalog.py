@@ -5,70 +5,35 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.catalog import Adapter, Registration, Version
+from lorafleet.catalog import Adapter, Version
 from lorafleet.cli import options, output
 from lorafleet.client import Client
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
-DefaultStrength = Annotated[
-    float | None, typer.Option(help="For requests that give none; 1 for a new adapter.")
-]
-MinStrength = Annotated[float | None, typer.Option(help="The lowest allowed; 0 for a new adapter.")]
-MaxStrength = Annotated[float | None, typer.Option(help="The highest allowed; 2 for a new one.")]
 
-
-def register(
-    name: options.Name,
-    uri: Annotated[str, typer.Argument(help="Its folder or weights file: a URI or a path.")],
-    license: Annotated[str, typer.Option(help="By default, what the files say.")] = "",
-    base_model: Annotated[str, typer.Option(help="By default, what the files say.")] = "",
-    source_url: Annotated[str, typer.Option(help="A page about where it came from.")] = "",
-    description: Annotated[str, typer.Option(help="Free text for people.")] = "",
+def list_adapters(
+    text: Annotated[
+        str, typer.Argument(help="Only with this in the name or description.", show_default=False)
+    ] = "",
+    base_model: Annotated[str, typer.Option(help="Only with a version for this model.")] = "",
+    license: Annotated[str, typer.Option(help="Only with a version under it, or `unknown`.")] = "",
     label: options.Labels = None,
-    default_strength: DefaultStrength = None,
-    min_strength: MinStrength = None,
-    max_strength: MaxStrength = None,
-    alpha: Annotated[float | None, typer.Option(help="In place of the files' own alpha.")] = None,
-    stage: Annotated[bool, typer.Option("--stage", help="Move no alias.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", "--validate-only", help="Check it, but store nothing.")
-    ] = False,
     registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
-    """Check an adapter's files, and record them as its next version."""
-    with Client(registry) as client:
-        done = client.register(
-            name,
-            uri,
-            license=license,
-            base_model=base_model,
-            source_url=source_url,
-            description=description,
-            labels=options.parse_labels(label),
-            default_strength=default_strength,
-            min_strength=min_strength,
-            max_strength=max_strength,
-            alpha=alpha,
-            stage=stage,
-            validate_only=dry_run,
-        )
-    print_registration(done, dry_run=dry_run, as_json=as_json)
-
-
-def list_adapters(
-    registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False
-) -> None:
     """List the adapters."""
+    labels = options.parse_labels(label)
     with Client(registry) as client:
-        adapters = client.adapters()
+        adapters = client.adapters(base_model=base_model, license=license, labels=labels, text=text)
     if as_json:
         output.print_json(adapters)
         return
     headers = ("NAME", "LATEST", "SIZE", "STRENGTH", "LICENSE", "BASE MODEL", "PINS", "UPDATED")
     advice = "no adapters; add one with `lorafleet register NAME URI`"
+    if text or base_model or license or labels:
+        advice = "no adapter matches"
     output.print_table(headers, map(_adapter_row, adapters), advice)
 
 
@@ -104,9 +69,9 @@ def update(
     name: options.Name,
     description: Annotated[str | None, typer.Option(help="Free text for people.")] = None,
     label: options.Labels = None,
-    default_strength: DefaultStrength = None,
-    min_strength: MinStrength = None,
-    max_strength: MaxStrength = None,
+    default_strength: options.DefaultStrength = None,
+    min_strength: options.MinStrength = None,
+    max_strength: options.MaxStrength = None,
     registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
@@ -135,17 +100,6 @@ def delete(
     with Client(registry) as client:
         client.delete(name, force=force)
     output.say(f"deleted {name}")
-
-
-def print_registration(done: Registration, *, dry_run: bool, as_json: bool) -> None:
-    if as_json:
-        output.print_json(done)
-        return
-    output.warn(done.warnings)
-    version = done.version
-    verb = "known" if not done.created else "would register" if dry_run else "registered"
-    size = format_size(version.size_bytes)
-    output.say(f"{verb} {version.ref}: rank {version.rank}, {size}, {version.digest}")
 
 
 def _strengths(adapter: Adapter) -> str:

@@ -80,17 +80,19 @@ def inventory(
     name: Annotated[str, typer.Option(help="Only this adapter.", show_default=False)] = "",
     worker: options.Worker = "",
     pool: options.Pool = "",
+    license: Annotated[str, typer.Option(help="Only what this binds, or `unknown`.")] = "",
     registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
     """List what is resident where, and why a load failed."""
     with Client(registry) as client:
-        entries = client.inventory(name=name, worker=worker, pool=pool)
+        entries = client.inventory(name=name, worker=worker, pool=pool, license=license)
     if as_json:
         output.print_json(entries)
         return
     headers = ("WORKER", "NAME", "VERSION", "DIGEST", "STATE", "TIER", "PINNED", "SIZE", "ERROR")
-    output.print_table(headers, map(_entry_row, entries), "nothing is resident")
+    empty = "nothing matches" if name or worker or pool or license else "nothing is resident"
+    output.print_table(headers, map(_entry_row, entries), empty)
 
 
 def _say_asked(asked: Sequence[str], what: str) -> None:

@@ -17,6 +17,15 @@ Pool = Annotated[str, typer.Option(help="Only the workers of this pool.", show_d
 Labels = Annotated[
     list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label; may be repeated.")
 ]
+DefaultStrength = Annotated[
+    float | None, typer.Option(help="For requests that give none; 1 for a new adapter.")
+]
+MinStrength = Annotated[float | None, typer.Option(help="The lowest allowed; 0 for a new adapter.")]
+MaxStrength = Annotated[float | None, typer.Option(help="The highest allowed; 2 for a new one.")]
+DryRun = Annotated[
+    bool,
+    typer.Option("--dry-run", "--validate-only", help="Say what would happen; change nothing."),
+]
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str] | None:

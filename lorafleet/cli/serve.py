@@ -2,12 +2,17 @@
 
 import asyncio
 import os
+import re
 import signal
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 from lorafleet.cli.daemon import needs_extra, setting, start_logging
+from lorafleet.client import absolute_uri
 from lorafleet.errors import PreconditionError
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
@@ -17,6 +22,10 @@ def serve(
     database: Annotated[
         str | None, setting("DATABASE", "URL", "postgresql://…; by default SQLite, in --data-dir.")
     ] = None,
+    store: Annotated[
+        str | None,
+        setting("STORE", "URI", "For pushes and copies: s3://… or a folder; else in --data-dir."),
+    ] = None,
     data_dir: Annotated[
         Path | None, setting("DATA_DIR", "DIR", "By default $XDG_DATA_HOME/lorafleet.")
     ] = None,
@@ -24,14 +33,22 @@ def serve(
         list[str] | None,
         setting("ALLOW_SOURCE", "URI", "Read only below this prefix or folder; may be repeated."),
     ] = None,
+    event_retention: Annotated[
+        str | None,
+        setting("EVENT_RETENTION", "AGE", "Such as 90d or 12h; by default every event is kept."),
+    ] = None,
 ) -> None:
     """Run the registry."""
+    retention = _parse_age(event_retention) if event_retention else None
     start_logging()
     with needs_extra("registry"):
         from lorafleet.registry.server import serving, sqlite_url
 
-        url = database or sqlite_url(_data_folder(data_dir) / "registry.db")
-        asyncio.run(_until_signalled(serving(listen, url, allow_source or ())))
+        folder = _data_folder(data_dir)
+        url = database or sqlite_url(_created(folder) / "registry.db")
+        store_uri = absolute_uri(store or folder / "store")
+        service = serving(listen, url, store_uri, allow_source or (), event_retention=retention)
+        asyncio.run(_until_signalled(service))
 
 
 async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None:
@@ -42,9 +59,21 @@ async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None
         await stop.wait()
 
 
+def _parse_age(text: str) -> timedelta:
+    match = re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", text)
+    if not match:
+        raise typer.BadParameter(
+            "write it like 90d, 12h, 30m or 45s", param_hint="--event-retention"
+        )
+    return timedelta(seconds=int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]])
+
+
 def _data_folder(given: Path | None) -> Path:
     base = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
-    folder = (given or Path(base) / "lorafleet").expanduser().absolute()
+    return (given or Path(base) / "lorafleet").expanduser().absolute()
+
+
+def _created(folder: Path) -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -8,6 +8,8 @@ import typer
 from lorafleet.catalog import Event
 from lorafleet.cli import options, output
 from lorafleet.client import Client
+from lorafleet.licensing import UNKNOWN
+from lorafleet.refs import LATEST
 from lorafleet.strength import plain
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
@@ -43,6 +45,42 @@ def alias(
     output.say(f"{name}:{alias} is now version {version}")
 
 
+def rollback(
+    name: options.Name,
+    alias: Annotated[str, typer.Argument(help="The alias to move back.")] = LATEST,
+    expected_version: Annotated[
+        int | None, typer.Option(min=1, max=2**31 - 1, help="Only if it is there now.")
+    ] = None,
+    registry: options.Registry = DEFAULT_REGISTRY,
+) -> None:
+    """Move an alias back to the version that it named before, skipping revoked ones."""
+    if ":" in name and alias == LATEST:
+        name, _, alias = name.partition(":")
+    with Client(registry) as client:
+        version = client.rollback(name, alias, expected_version=expected_version)
+    output.say(f"{name}:{alias} is now version {version.number}")
+
+
+def correct(
+    ref: options.Ref,
+    license: Annotated[str | None, typer.Option(help="An expression, or `unknown`.")] = None,
+    base_model: Annotated[str | None, typer.Option(help="The model it was trained on.")] = None,
+    source_url: Annotated[str | None, typer.Option(help="A page about where it came from.")] = None,
+    registry: options.Registry = DEFAULT_REGISTRY,
+    as_json: options.Json = False,
+) -> None:
+    """Correct a version's licence, base model or source URL."""
+    if license is None and base_model is None and source_url is None:
+        raise typer.BadParameter("give --license, --base-model or --source-url")
+    with Client(registry) as client:
+        done = client.correct(ref, license=license, base_model=base_model, source_url=source_url)
+    if as_json:
+        output.print_json(done)
+        return
+    output.warn(done.warnings)
+    output.say(f"corrected {done.version.ref}; its licence is {done.version.license or UNKNOWN}")
+
+
 def revoke(
     ref: options.Ref,
     reason: Annotated[str, typer.Option(help="Shown to whoever asks for it afterwards.")] = "",
@@ -62,7 +100,9 @@ def revoke(
 
 def events(
     name: Annotated[str, typer.Argument(help="Only this adapter's.", show_default=False)] = "",
-    after: Annotated[int, typer.Option(min=0, max=2**62, help="Only after this revision.")] = 0,
+    after: Annotated[
+        int | None, typer.Option(min=0, max=2**62, help="Only after this revision.")
+    ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
     registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,

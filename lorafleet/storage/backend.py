@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 from lorafleet.errors import InvalidArgumentError, UnavailableError
 from lorafleet.storage.location import Location
@@ -83,6 +83,15 @@ class Backend(Protocol):
 
     def open(self, location: Location, span: range | None) -> AbstractContextManager[Reader]:
         """Read a file, or the part of `span` that it has, from a single state of the file."""
+
+
+@runtime_checkable
+class WritableBackend(Protocol):
+    def write(self, location: Location, size: int, blocks: Iterable[bytes]) -> None:
+        """Make a durable new file of `size` bytes. After a failure, `remove` clears its remains."""
+
+    def remove(self, folder: Location, names: Iterable[str]) -> None:
+        """Remove these files, whole or not, and the folder if that empties it."""
 
 
 def range_header(span: range) -> str:

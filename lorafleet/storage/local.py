@@ -3,12 +3,14 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from lorafleet.errors import (
     AccessDeniedError,
     ConflictError,
+    NoRoomError,
     SourceNotFoundError,
     UnavailableError,
 )
@@ -62,6 +64,45 @@ class LocalBackend:
             yield Reader(location, len(part), receive)
         finally:
             os.close(descriptor)
+
+    def write(self, location: Location, size: int, blocks: Iterable[bytes]) -> None:
+        path = Path(str(location))
+        with _writing(location):
+            new_folders = [folder for folder in path.parents if not folder.exists()]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.writelines(blocks)
+            for changed in (path, path.parent, *(folder.parent for folder in new_folders)):
+                _sync(changed)
+
+    def remove(self, folder: Location, names: Iterable[str]) -> None:
+        with _writing(folder):
+            for name in names:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(str(folder / name))
+        with suppress(OSError):  # it is gone, or holds someone else's file
+            os.rmdir(str(folder))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _writing(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot write {location}: {error.strerror}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoRoomError(f"{cause}; free some room there") from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise AccessDeniedError(f"{cause}; let lorafleet's user write there") from error
+        raise UnavailableError(f"{cause}; check the folder and its disk") from error
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Sends each operation to the backend for its location."""
 
 import threading
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 
-from lorafleet.errors import PreconditionError
-from lorafleet.storage.backend import Backend, Listing, Reader
+from lorafleet.errors import InvalidArgumentError, PreconditionError
+from lorafleet.storage.backend import Backend, Listing, Reader, WritableBackend
 from lorafleet.storage.hub import HubBackend
 from lorafleet.storage.local import LocalBackend
 from lorafleet.storage.location import Location, Scheme
@@ -17,9 +18,10 @@ class Storage:
     `SourceNotFoundError`, `AccessDeniedError` or `UnavailableError`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, backends: Mapping[Scheme, Backend] | None = None) -> None:
+        """`backends` take the place of the usual ones."""
         self._lock = threading.Lock()
-        self._backends: dict[Scheme, Backend] = {}
+        self._backends: dict[Scheme, Backend] = dict(backends or {})
 
     def pin(self, location: Location) -> Location:
         """Replace a Hub branch or tag by its present commit. Other locations stay as they are."""
@@ -43,6 +45,20 @@ class Storage:
             return b""
         with self._backend(location).open(location, range(start, start + size)) as reader:
             return reader.read(size)
+
+    def write(self, location: Location, size: int, blocks: Iterable[bytes]) -> None:
+        """Make a durable new file of `size` bytes. After a failure, `remove` clears its remains."""
+        self._writable(location).write(location, size, blocks)
+
+    def remove(self, folder: Location, names: Iterable[str]) -> None:
+        """Remove these files, whole or not, and the folder if that empties it."""
+        self._writable(folder).remove(folder, names)
+
+    def _writable(self, location: Location) -> WritableBackend:
+        backend = self._backend(location)
+        if not isinstance(backend, WritableBackend):
+            raise InvalidArgumentError(f"{location} can only be read; write to S3 or a disk")
+        return backend
 
     def _backend(self, location: Location) -> Backend:
         with self._lock:

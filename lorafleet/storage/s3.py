@@ -1,7 +1,7 @@
 """Objects in S3, or in a server that speaks its protocol."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import boto3
@@ -21,6 +21,7 @@ from lorafleet.storage.location import Location
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
 
 # Someone is waiting for the answer, so a dead endpoint has to be reported in seconds.
 _CONFIG = Config(
@@ -29,6 +30,10 @@ _CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": 2},
     max_pool_connections=32,
 )
+_PART_SIZE = 8 * 1024 * 1024
+_MAX_PARTS = 10_000
+_TO_READ = "s3:GetObject and s3:ListBucket"
+_TO_WRITE = "s3:PutObject, s3:DeleteObject, s3:ListBucketMultipartUploads, s3:AbortMultipartUpload"
 # Some servers refuse to look up a key that they could never hold, such as one with '//'.
 _IMPOSSIBLE_KEY = {"XMinioInvalidObjectName", "XMinioInvalidResourceName", "KeyTooLongError"}
 _BAD_CREDENTIALS = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
@@ -93,6 +98,37 @@ class S3Backend:
         with closing(reply["Body"]):
             yield Reader(location, reply["ContentLength"], receive)
 
+    def write(self, location: Location, size: int, blocks: Iterable[bytes]) -> None:
+        bucket, key = location.root, _object_key(location)
+        part_size = max(_PART_SIZE, size // _MAX_PARTS + 1)
+        with translated(location, _TO_WRITE):
+            if size <= part_size:
+                self.client.put_object(Bucket=bucket, Key=key, Body=b"".join(blocks))
+                return
+            upload = self.client.create_multipart_upload(Bucket=bucket, Key=key)["UploadId"]
+            parts: list[CompletedPartTypeDef] = []
+            for number, body in enumerate(_parts(blocks, part_size), 1):
+                reply = self.client.upload_part(
+                    Bucket=bucket, Key=key, UploadId=upload, PartNumber=number, Body=body
+                )
+                parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+            self.client.complete_multipart_upload(
+                Bucket=bucket, Key=key, UploadId=upload, MultipartUpload={"Parts": parts}
+            )
+
+    def remove(self, folder: Location, names: Iterable[str]) -> None:
+        bucket = folder.root
+        for file in (folder / name for name in names):
+            with suppress(SourceNotFoundError), translated(file, _TO_WRITE):
+                self.client.delete_object(Bucket=bucket, Key=file.key)
+                # The parts of an unfinished upload are in no listing of objects, but are paid for.
+                unfinished = self.client.list_multipart_uploads(Bucket=bucket, Prefix=file.key)
+                for upload in unfinished.get("Uploads", []):
+                    if upload["Key"] == file.key:
+                        self.client.abort_multipart_upload(
+                            Bucket=bucket, Key=file.key, UploadId=upload["UploadId"]
+                        )
+
     def _entries(self, folder: Location) -> Iterator[str]:
         paginator = self.client.get_paginator("list_objects_v2")
         for page in paginator.paginate(Bucket=folder.root, Prefix=folder.prefix, Delimiter="/"):
@@ -101,13 +137,24 @@ class S3Backend:
             yield from (key[len(folder.prefix) :] for key in keys if key.startswith(folder.prefix))
 
 
+def _parts(blocks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    part = bytearray()
+    for block in blocks:
+        part += block
+        if len(part) >= size:
+            yield bytes(part)
+            part.clear()
+    if part:
+        yield bytes(part)
+
+
 @contextmanager
-def translated(location: Location) -> Iterator[None]:
+def translated(location: Location, permissions: str = _TO_READ) -> Iterator[None]:
     """Turn boto3's errors about `location` into lorafleet's."""
     try:
         yield
     except exceptions.ClientError as error:
-        raise _from_reply(location, error) from error
+        raise _from_reply(location, error, permissions) from error
     except _NO_CREDENTIALS as error:
         raise _no_credentials(error) from error
     except exceptions.ParamValidationError as error:
@@ -120,7 +167,9 @@ def translated(location: Location) -> Iterator[None]:
         ) from error
 
 
-def _from_reply(location: Location, error: exceptions.ClientError) -> LorafleetError:
+def _from_reply(
+    location: Location, error: exceptions.ClientError, permissions: str
+) -> LorafleetError:
     code = _code(error)
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if code in ("NoSuchBucket", "InvalidBucketName"):
@@ -135,7 +184,7 @@ def _from_reply(location: Location, error: exceptions.ClientError) -> LorafleetE
     if status in (401, 403) or code in _BAD_CREDENTIALS:
         return AccessDeniedError(
             f"storage denied access to {location} ({code}); check the AWS credentials, "
-            "and that they allow s3:GetObject and s3:ListBucket there"
+            f"and that they allow {permissions} there"
         )
     if status == 416:
         return InvalidArgumentError(f"{location} ends before the bytes that were asked for")

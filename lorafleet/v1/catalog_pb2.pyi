@@ -266,6 +266,36 @@ class Pin(_message.Message):
 Global___Pin: _TypeAlias = Pin  # noqa: Y015
 
 @_typing.final
+class StoredCopy(_message.Message):
+    """An adapter's files in the registry's store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    URI_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    uri: _builtins.str
+    """Its weights file."""
+    digest: _builtins.str
+    """The digest of its content."""
+    size_bytes: _builtins.int
+    """The size of its weights file, when whole."""
+    def __init__(
+        self,
+        *,
+        uri: _builtins.str = ...,
+        digest: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "size_bytes", b"size_bytes", "uri", b"uri"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoredCopy: _TypeAlias = StoredCopy  # noqa: Y015
+
+@_typing.final
 class Event(_message.Message):
     """One write to the catalog."""
 

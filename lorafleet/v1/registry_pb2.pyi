@@ -61,11 +61,15 @@ class RegisterAdapterRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    COPY_FIELD_NUMBER: _builtins.int
     ALPHA_FIELD_NUMBER: _builtins.int
+    EXPECTED_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The adapter's name."""
     uri: _builtins.str
-    """The adapter's folder or its weights file: an s3:// URI, or a path on the registry's machine."""
+    """The adapter's folder or its weights file: an s3:// or hf:// URI, or a path on the registry's
+    machine.
+    """
     base_model: _builtins.str
     """The model that it was trained on. By default, what its files say."""
     license: _builtins.str
@@ -88,8 +92,12 @@ class RegisterAdapterRequest(_message.Message):
     """Check everything and say what would happen, but store nothing."""
     stage: _builtins.bool
     """Move no alias, so that the version is served only to those who ask for its number."""
+    copy: _builtins.bool
+    """Keep a copy of the files in the store, and serve that. Files on the Hub are always copied."""
     alpha: _builtins.float
     """The alpha of every module, in place of what the files say. It is part of the digest."""
+    expected_digest: _builtins.str
+    """If set, files with any other digest are refused."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Replaces the adapter's labels, unless it is empty."""
@@ -110,11 +118,13 @@ class RegisterAdapterRequest(_message.Message):
         request_id: _builtins.str = ...,
         validate_only: _builtins.bool = ...,
         stage: _builtins.bool = ...,
+        copy: _builtins.bool = ...,
         alpha: _builtins.float | None = ...,
+        expected_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "alpha", b"alpha", "default_strength", b"default_strength", "max_strength", b"max_strength", "min_strength", b"min_strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "alpha", b"alpha", "base_model", b"base_model", "default_strength", b"default_strength", "description", b"description", "labels", b"labels", "license", b"license", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "request_id", b"request_id", "source_url", b"source_url", "stage", b"stage", "uri", b"uri", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_alpha", b"_alpha", "_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "alpha", b"alpha", "base_model", b"base_model", "copy", b"copy", "default_strength", b"default_strength", "description", b"description", "expected_digest", b"expected_digest", "labels", b"labels", "license", b"license", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "request_id", b"request_id", "source_url", b"source_url", "stage", b"stage", "uri", b"uri", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__alpha: _TypeAlias = _typing.Literal["alpha"]  # noqa: Y015
     _WhichOneofArgType__alpha: _TypeAlias = _typing.Literal["_alpha", b"_alpha"]  # noqa: Y015
@@ -174,6 +184,144 @@ class RegisterAdapterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RegisterAdapterResponse: _TypeAlias = RegisterAdapterResponse  # noqa: Y015
+
+@_typing.final
+class PushAdapterRequest(_message.Message):
+    """One message of PushAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The next bytes of the weights file; 1 MiB is a good size."""
+    @_builtins.property
+    def header(self) -> Global___PushHeader:
+        """All but the weights."""
+
+    def __init__(
+        self,
+        *,
+        header: Global___PushHeader | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "header", b"header", "message", b"message"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "header", b"header", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["header", "data"]  # noqa: Y015
+    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+
+Global___PushAdapterRequest: _TypeAlias = PushAdapterRequest  # noqa: Y015
+
+@_typing.final
+class PushHeader(_message.Message):
+    """Opens a push."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REGISTRATION_FIELD_NUMBER: _builtins.int
+    WEIGHTS_SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    CARD_FIELD_NUMBER: _builtins.int
+    weights_size_bytes: _builtins.int
+    """The size of the weights file."""
+    config: _builtins.bytes
+    """The adapter_config.json beside it, if there is one."""
+    card: _builtins.bytes
+    """The start of the README.md beside it, which may name a licence and a base model."""
+    @_builtins.property
+    def registration(self) -> Global___RegisterAdapterRequest:
+        """As for RegisterAdapter, without a uri."""
+
+    def __init__(
+        self,
+        *,
+        registration: Global___RegisterAdapterRequest | None = ...,
+        weights_size_bytes: _builtins.int = ...,
+        config: _builtins.bytes | None = ...,
+        card: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "config", b"config", "registration", b"registration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "card", b"card", "config", b"config", "registration", b"registration", "weights_size_bytes", b"weights_size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__config: _TypeAlias = _typing.Literal["config"]  # noqa: Y015
+    _WhichOneofArgType__config: _TypeAlias = _typing.Literal["_config", b"_config"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__config) -> _WhichOneofReturnType__config | None: ...
+
+Global___PushHeader: _TypeAlias = PushHeader  # noqa: Y015
+
+@_typing.final
+class PushAdapterResponse(_message.Message):
+    """Response of PushAdapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REGISTRATION_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def registration(self) -> Global___RegisterAdapterResponse:
+        """As from RegisterAdapter."""
+
+    def __init__(
+        self,
+        *,
+        registration: Global___RegisterAdapterResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["registration", b"registration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["registration", b"registration"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PushAdapterResponse: _TypeAlias = PushAdapterResponse  # noqa: Y015
+
+@_typing.final
+class CollectGarbageRequest(_message.Message):
+    """Request for CollectGarbage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    validate_only: _builtins.bool
+    """Say what would be removed, but remove nothing."""
+    def __init__(
+        self,
+        *,
+        validate_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectGarbageRequest: _TypeAlias = CollectGarbageRequest  # noqa: Y015
+
+@_typing.final
+class CollectGarbageResponse(_message.Message):
+    """Response of CollectGarbage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMOVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedCompositeFieldContainer[_catalog_pb2.StoredCopy]:
+        """The copies that were removed."""
+
+    def __init__(
+        self,
+        *,
+        removed: _abc.Iterable[_catalog_pb2.StoredCopy] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectGarbageResponse: _TypeAlias = CollectGarbageResponse  # noqa: Y015
 
 @_typing.final
 class GetAdapterRequest(_message.Message):

@@ -51,6 +51,16 @@ class AdapterRegistryStub(object):
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterResponse.FromString,
                 _registered_method=True)
+        self.PushAdapter = channel.stream_unary(
+                '/lorafleet.v1.AdapterRegistry/PushAdapter',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.PushAdapterRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.PushAdapterResponse.FromString,
+                _registered_method=True)
+        self.CollectGarbage = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/CollectGarbage',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.CollectGarbageRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.CollectGarbageResponse.FromString,
+                _registered_method=True)
         self.GetAdapter = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/GetAdapter',
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.GetAdapterRequest.SerializeToString,
@@ -176,6 +186,22 @@ class AdapterRegistryServicer(object):
     def RegisterAdapter(self, request, context):
         """Reads, checks and hashes an adapter's files, and records them as its next version.
         Content that the adapter already has returns that version. A refusal stores nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PushAdapter(self, request_iterator, context):
+        """Registers files that the caller uploads, and keeps them in the store. The first message is
+        the header. A push that ends early stores nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CollectGarbage(self, request, context):
+        """Removes the store's copies that no version refers to, and nothing that it did not write.
+        It is safe beside pushes and copies, on any replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -337,6 +363,16 @@ def add_AdapterRegistryServicer_to_server(servicer, server):
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterResponse.SerializeToString,
             ),
+            'PushAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PushAdapter,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.PushAdapterRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.PushAdapterResponse.SerializeToString,
+            ),
+            'CollectGarbage': grpc.unary_unary_rpc_method_handler(
+                    servicer.CollectGarbage,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.CollectGarbageRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.CollectGarbageResponse.SerializeToString,
+            ),
             'GetAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.GetAdapter,
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.GetAdapterRequest.FromString,
@@ -482,6 +518,60 @@ class AdapterRegistry(object):
             '/lorafleet.v1.AdapterRegistry/RegisterAdapter',
             lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterRequest.SerializeToString,
             lorafleet_dot_v1_dot_registry__pb2.RegisterAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PushAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/lorafleet.v1.AdapterRegistry/PushAdapter',
+            lorafleet_dot_v1_dot_registry__pb2.PushAdapterRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.PushAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CollectGarbage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/CollectGarbage',
+            lorafleet_dot_v1_dot_registry__pb2.CollectGarbageRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.CollectGarbageResponse.FromString,
             options,
             channel_credentials,
             insecure,

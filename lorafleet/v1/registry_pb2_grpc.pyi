@@ -49,6 +49,14 @@ class AdapterRegistryStub:
     """Reads, checks and hashes an adapter's files, and records them as its next version.
     Content that the adapter already has returns that version. A refusal stores nothing.
     """
+    PushAdapter: _grpc.StreamUnaryMultiCallable[_registry_pb2.PushAdapterRequest, _registry_pb2.PushAdapterResponse]
+    """Registers files that the caller uploads, and keeps them in the store. The first message is
+    the header. A push that ends early stores nothing.
+    """
+    CollectGarbage: _grpc.UnaryUnaryMultiCallable[_registry_pb2.CollectGarbageRequest, _registry_pb2.CollectGarbageResponse]
+    """Removes the store's copies that no version refers to, and nothing that it did not write.
+    It is safe beside pushes and copies, on any replica.
+    """
     GetAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetAdapterRequest, _registry_pb2.GetAdapterResponse]
     """Returns one adapter."""
     ListAdapters: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListAdaptersRequest, _registry_pb2.ListAdaptersResponse]
@@ -114,6 +122,14 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     RegisterAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.RegisterAdapterRequest, _registry_pb2.RegisterAdapterResponse]  # type: ignore[assignment]
     """Reads, checks and hashes an adapter's files, and records them as its next version.
     Content that the adapter already has returns that version. A refusal stores nothing.
+    """
+    PushAdapter: _aio.StreamUnaryMultiCallable[_registry_pb2.PushAdapterRequest, _registry_pb2.PushAdapterResponse]  # type: ignore[assignment]
+    """Registers files that the caller uploads, and keeps them in the store. The first message is
+    the header. A push that ends early stores nothing.
+    """
+    CollectGarbage: _aio.UnaryUnaryMultiCallable[_registry_pb2.CollectGarbageRequest, _registry_pb2.CollectGarbageResponse]  # type: ignore[assignment]
+    """Removes the store's copies that no version refers to, and nothing that it did not write.
+    It is safe beside pushes and copies, on any replica.
     """
     GetAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetAdapterRequest, _registry_pb2.GetAdapterResponse]  # type: ignore[assignment]
     """Returns one adapter."""
@@ -183,6 +199,26 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_registry_pb2.RegisterAdapterResponse, _abc.Awaitable[_registry_pb2.RegisterAdapterResponse]]:
         """Reads, checks and hashes an adapter's files, and records them as its next version.
         Content that the adapter already has returns that version. A refusal stores nothing.
+        """
+
+    @_abc_1.abstractmethod
+    def PushAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[_registry_pb2.PushAdapterRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.PushAdapterResponse, _abc.Awaitable[_registry_pb2.PushAdapterResponse]]:
+        """Registers files that the caller uploads, and keeps them in the store. The first message is
+        the header. A push that ends early stores nothing.
+        """
+
+    @_abc_1.abstractmethod
+    def CollectGarbage(
+        self,
+        request: _registry_pb2.CollectGarbageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.CollectGarbageResponse, _abc.Awaitable[_registry_pb2.CollectGarbageResponse]]:
+        """Removes the store's copies that no version refers to, and nothing that it did not write.
+        It is safe beside pushes and copies, on any replica.
         """
 
     @_abc_1.abstractmethod

@@ -1,6 +1,6 @@
 """The catalog's values as messages, and back."""
 
-from lorafleet.catalog import Adapter, Event, Pin, Version
+from lorafleet.catalog import Adapter, Event, Pin, StoredCopy, Version
 from lorafleet.v1 import catalog_pb2 as pb
 from lorafleet.wire.times import decode_time, encode_time
 
@@ -83,6 +83,14 @@ def decode_adapter(message: pb.Adapter) -> Adapter:
         create_time=decode_time(message.create_time),
         update_time=decode_time(message.update_time),
     )
+
+
+def encode_stored_copy(copy: StoredCopy) -> pb.StoredCopy:
+    return pb.StoredCopy(uri=copy.uri, digest=copy.digest, size_bytes=copy.size_bytes)
+
+
+def decode_stored_copy(message: pb.StoredCopy) -> StoredCopy:
+    return StoredCopy(message.uri, message.digest, message.size_bytes)
 
 
 def encode_event(event: Event) -> pb.Event:

@@ -13,6 +13,7 @@ Time = sa.DateTime(timezone=True)
 def upgrade() -> None:
     _create_log()
     _create_catalog()
+    _create_store()
     _create_licensing()
     _create_fleet()
 
@@ -138,6 +139,20 @@ def _create_catalog() -> None:
         sa.PrimaryKeyConstraint("name", "ref", "worker", "pool", name="pins_pk"),
         _owned_by("pins", "name", "adapters.name"),
     )
+
+
+def _create_store() -> None:
+    op.create_table(
+        "copies",
+        sa.Column("uri", sa.Text),
+        sa.Column("digest", sa.Text, nullable=False),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("held_until", Time, nullable=False),
+        sa.Column("create_time", Time, nullable=False),
+        sa.PrimaryKeyConstraint("uri", name="copies_pk"),
+    )
+    op.create_index("copies_digest_index", "copies", ["digest"])
 
 
 def _create_licensing() -> None:

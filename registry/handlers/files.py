@@ -1,10 +1,16 @@
-"""The RPCs that take in files."""
+"""The RPCs that move files."""
 
+from asyncio import to_thread
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+
+from lorafleet.errors import InvalidArgumentError
 from lorafleet.registry import license_names, request_fields
 from lorafleet.registry.calls import Context, caller, unary
 from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.upload import Upload
 from lorafleet.v1 import registry_pb2 as pb
-from lorafleet.wire.catalog import encode_adapter, encode_version
+from lorafleet.wire.catalog import encode_adapter, encode_stored_copy, encode_version
 
 
 class FileHandlers(Handlers):
@@ -12,13 +18,47 @@ class FileHandlers(Handlers):
     async def RegisterAdapter(
         self, request: pb.RegisterAdapterRequest, context: Context
     ) -> pb.RegisterAdapterResponse:
+        return await self._register(request, context)
+
+    @unary
+    async def PushAdapter(
+        self, requests: AsyncIterator[pb.PushAdapterRequest], context: Context
+    ) -> pb.PushAdapterResponse:
+        first = await anext(aiter(requests), None)
+        if first is None or not first.HasField("header"):
+            raise InvalidArgumentError("the first message of a push must be its header")
+        header = first.header
+        if header.registration.uri:
+            raise InvalidArgumentError("a push carries its files, so it takes no uri")
+        request_fields.submission(header.registration)  # refuse a bad field before the upload
+        config = header.config if header.HasField("config") else None
+        pushed = Upload(header.weights_size_bytes, config, header.card)
+        with ExitStack() as until_whole:
+            until_whole.callback(pushed.close)
+            async for request in requests:
+                await to_thread(pushed.append, request.data)
+            pushed.check_whole()
+            until_whole.pop_all()
+        reply = await self._register(header.registration, context, pushed)
+        return pb.PushAdapterResponse(registration=reply)
+
+    @unary
+    async def CollectGarbage(
+        self, request: pb.CollectGarbageRequest, context: Context
+    ) -> pb.CollectGarbageResponse:
+        removed = await self.registrar.collect_garbage(dry_run=request.validate_only)
+        return pb.CollectGarbageResponse(removed=map(encode_stored_copy, removed))
+
+    async def _register(
+        self, request: pb.RegisterAdapterRequest, context: Context, pushed: Upload | None = None
+    ) -> pb.RegisterAdapterResponse:
         submission = request_fields.submission(request)
-        given = submission.version_fields.license
-        done = await self.registrar.register(submission, caller(context))
+        done = await self.registrar.register(submission, caller(context), pushed)
         await self.catch_up()
+        given = submission.version_fields.license or ""
         return pb.RegisterAdapterResponse(
             adapter=encode_adapter(done.adapter),
             version=encode_version(done.version),
-            warnings=(*done.warnings, *license_names.warnings(request.license, given or "")),
+            warnings=(*done.warnings, *license_names.warnings(request.license, given)),
             created=done.created,
         )

@@ -1,6 +1,7 @@
 """Fixtures that run a real registry and real agents inside the test's process."""
 
 import asyncio
+import os
 import shutil
 import tempfile
 import threading
@@ -18,10 +19,11 @@ from tests.support.adapters import write_adapter
 class RegistryThread:
     """A registry on a loopback port. `start` after `stop` brings it back on the same one."""
 
-    def __init__(self, database_url, address="127.0.0.1:0", **options):
+    def __init__(self, database_url, address="127.0.0.1:0", store=None, **options):
         self.database_url = database_url
         self.address = address
-        self._options = options
+        store = store or Path(os.environ["XDG_DATA_HOME"], "store")
+        self._options = {"store_uri": str(store), **options}
         self._thread = None
 
     def start(self):
@@ -60,8 +62,8 @@ def registry_database(tmp_path):
 
 
 @pytest.fixture
-def registry(registry_database):
-    with RegistryThread(registry_database) as running:
+def registry(registry_database, tmp_path):
+    with RegistryThread(registry_database, store=tmp_path / "store") as running:
         yield running
 
 

@@ -1,0 +1,232 @@
+"""The file that `apply` reads and `export` writes."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from lorafleet.catalog import Adapter, Version
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.licensing import UNKNOWN
+from lorafleet.refs import LATEST, check_alias, check_name, quoted
+
+_FASTVIDEO_KEYS = {"id": "name", "path": "uri"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True, slots=True)
+class VersionSpec:
+    uri: str
+    digest: str
+    alpha: float | None
+    copy: bool
+    aliases: tuple[str, ...]
+    #: Those of its licence, base model and source URL that the file gives.
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterSpec:
+    name: str
+    line: int
+    #: Those of its description, labels and strengths that the file gives.
+    fields: Mapping[str, Any]
+    versions: tuple[VersionSpec, ...]
+
+
+def read_catalog(content: bytes, folder: Path) -> list[AdapterSpec]:
+    """Read our own file, or a FastVideo serve config. Relative paths start at `folder`."""
+    root = _compose(content)
+    top = _mapping(root) if isinstance(root, MappingNode) else {}
+    if "adapters" in top:
+        _check_keys(top, ["adapters"])
+        entries = [(node, _mapping(node)) for node in _sequence(top["adapters"])]
+    elif "lora" in top and "adapters" in (lora := _mapping(top["lora"])):
+        entries = [(node, _mapping(node, _FASTVIDEO_KEYS)) for node in _sequence(lora["adapters"])]
+    else:
+        raise InvalidArgumentError(
+            "there is no `adapters` list, nor FastVideo's `lora.adapters`; "
+            "`lorafleet export` shows the form"
+        )
+    specs: dict[str, AdapterSpec] = {}
+    for node, keys in entries:
+        spec = _adapter(node, keys, folder)
+        if (first := specs.setdefault(spec.name.lower(), spec)) is not spec:
+            raise _refusal(node, f"{first.name} is on line {first.line} too; list it once")
+    return list(specs.values())
+
+
+def describe(adapter: Adapter, versions: Sequence[Version]) -> dict[str, Any]:
+    """An adapter's entry in the file. Revoked versions are left out."""
+    return {
+        "name": adapter.name,
+        **{field: getattr(adapter, field) for field in _ADAPTER_FIELDS},
+        "versions": [
+            {
+                "uri": version.uri,
+                "digest": version.digest,
+                **({} if version.alpha is None else {"alpha": version.alpha}),
+                "license": version.license or UNKNOWN,
+                "base_model": version.base_model,
+                "source_url": version.source_url,
+                "aliases": [a for a, number in adapter.aliases.items() if number == version.number],
+            }
+            for version in sorted(versions, key=lambda version: version.number)
+            if version.revoked_reason is None
+        ],
+    }
+
+
+def write_catalog(entries: list[dict[str, Any]]) -> str:
+    return yaml.safe_dump({"adapters": entries}, sort_keys=False, allow_unicode=True, width=100)
+
+
+def _adapter(node: Node, keys: dict[str, Node], folder: Path) -> AdapterSpec:
+    _check_keys(keys, ["name", "versions", *_ADAPTER_FIELDS, *_VERSION_KEYS])
+    if "name" not in keys:
+        raise _refusal(node, "this adapter has no name; add one")
+    own = {key: keys[key] for key in _VERSION_KEYS if key in keys}
+    if "versions" not in keys:
+        listed = [(node, own)]
+    elif own:
+        raise _refusal(node, f"beside `versions`, put {', '.join(own)} in each version")
+    else:
+        listed = [(each, _mapping(each)) for each in _sequence(keys["versions"])]
+    # As with `register`, the newest version is the latest, unless the file places the aliases.
+    takes_latest = -1 if any("aliases" in each for _, each in listed) else len(listed) - 1
+    versions = tuple(
+        _version(*each, folder, (LATEST,) if index == takes_latest else ())
+        for index, each in enumerate(listed)
+    )
+    aliases = [alias for version in versions for alias in version.aliases]
+    if twice := next((alias for alias in aliases if aliases.count(alias) > 1), None):
+        raise _refusal(node, f"the alias {twice} is given twice; give it to one version")
+    fields = {key: read(keys[key]) for key, read in _ADAPTER_FIELDS.items() if key in keys}
+    return AdapterSpec(_checked(keys["name"], check_name), _line(node), fields, versions)
+
+
+def _version(
+    node: Node, keys: dict[str, Node], folder: Path, aliases: tuple[str, ...]
+) -> VersionSpec:
+    _check_keys(keys, _VERSION_KEYS)
+    if "uri" not in keys:
+        raise _refusal(node, "this entry has no uri (in FastVideo's form, no path); add one")
+    uri = os.path.expanduser(_text(keys["uri"]))
+    if uri.startswith(("./", "../")) or (uri and os.path.exists(folder / uri)):
+        uri = str(folder / uri)
+    if "aliases" in keys:
+        aliases = tuple(_checked(alias, check_alias) for alias in _sequence(keys["aliases"]))
+    return VersionSpec(
+        uri=uri,
+        digest=_text(keys["digest"]) if "digest" in keys else "",
+        alpha=_number(keys["alpha"]) if "alpha" in keys else None,
+        copy="copy" in keys and _boolean(keys["copy"]),
+        aliases=aliases,
+        fields={key: _text(keys[key]) for key in _VERSION_FIELDS if key in keys},
+    )
+
+
+def _compose(content: bytes) -> Node | None:
+    """Nodes rather than values: they know their lines, and `no` or `1.10` stay as typed."""
+    try:
+        root: Node | None = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        what = ", ".join(filter(None, (error.context, error.problem)))
+        raise InvalidArgumentError(f"{where}this is not valid YAML ({what})") from None
+    except yaml.YAMLError:
+        raise InvalidArgumentError("this is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise InvalidArgumentError("this is nested too deeply to be a catalog") from None
+    return root
+
+
+def _mapping(node: Node, renamed: Mapping[str, str] | None = None) -> dict[str, Node]:
+    """The keys that have a value, with those that YAML's `<<` merges in."""
+    if not isinstance(node, MappingNode):
+        raise _refusal(node, "expected `key: value` pairs here")
+    merged: dict[str, Node] = {}
+    own: dict[str, Node] = {}
+    for key_node, value in node.value:
+        key = _text(key_node)
+        key = (renamed or {}).get(key, key)
+        if key == "<<":
+            for other in value.value if isinstance(value, SequenceNode) else [value]:
+                if other.start_mark.index <= node.start_mark.index < other.end_mark.index:
+                    raise _refusal(key_node, "an entry cannot merge itself")
+                merged = _mapping(other, renamed) | merged
+        elif key in own:
+            raise _refusal(key_node, f"{quoted(key)} is given twice; keep one")
+        else:
+            own[key] = value
+    return {key: value for key, value in (merged | own).items() if not value.tag.endswith(":null")}
+
+
+def _sequence(node: Node) -> list[Node]:
+    if not isinstance(node, SequenceNode):
+        raise _refusal(node, "expected a list here; start each item with `- `")
+    return list(node.value)
+
+
+def _text(node: Node) -> str:
+    if not isinstance(node, ScalarNode):
+        raise _refusal(node, "expected a single value here; if it is text, put it in quotes")
+    # JSON writes an emoji as two escapes, which PyYAML leaves apart.
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _number(node: Node) -> float:
+    try:
+        return float(_text(node))
+    except ValueError:
+        raise _refusal(node, f"{quoted(node.value)} is not a number; write it like 0.8") from None
+
+
+def _boolean(node: Node) -> bool:
+    if (value := _BOOLEANS.get(_text(node).lower())) is None:
+        raise _refusal(node, f"write true or false, not {quoted(node.value)}")
+    return value
+
+
+def _labels(node: Node) -> dict[str, str]:
+    return {key: _text(value) for key, value in _mapping(node).items()}
+
+
+def _checked(node: Node, check: Callable[[str], str]) -> str:
+    text = _text(node)
+    try:
+        return check(text)
+    except InvalidArgumentError as error:
+        raise _refusal(node, str(error)) from None
+
+
+def _check_keys(keys: Mapping[str, Node], known: Sequence[str]) -> None:
+    for key, node in keys.items():
+        if key not in known:
+            near = get_close_matches(key.lower(), known, n=1)
+            advice = f"did you mean {near[0]}?" if near else f"use {', '.join(known)}"
+            raise _refusal(node, f"{quoted(key)} is not a known key; {advice}")
+
+
+def _line(node: Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _refusal(node: Node, reason: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"line {_line(node)}: {reason}")
+
+
+_ADAPTER_FIELDS: dict[str, Callable[[Node], object]] = {
+    "description": _text,
+    "labels": _labels,
+    "default_strength": _number,
+    "min_strength": _number,
+    "max_strength": _number,
+}
+_VERSION_FIELDS = ("license", "base_model", "source_url")
+_VERSION_KEYS = ("uri", "digest", "alpha", "copy", "aliases", *_VERSION_FIELDS)

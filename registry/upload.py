@@ -1,0 +1,80 @@
+"""A pushed adapter, presented as a folder that can be scanned and copied like any other."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from lorafleet.errors import InvalidArgumentError, NoRoomError, SourceNotFoundError
+from lorafleet.manifest import CARD_FILE, CONFIG_FILE, WEIGHTS_FILE
+from lorafleet.sizes import format_size
+from lorafleet.storage import Listing, Location, Reader, Scheme
+
+WEIGHTS = Location(Scheme.LOCAL, "", f"upload/{WEIGHTS_FILE}")
+
+
+class Upload:
+    """A storage backend for one reader at a time.
+
+    The weights wait in a temporary file that has no name, so not even a crash leaves it behind.
+    """
+
+    def __init__(self, size: int, config: bytes | None, card: bytes) -> None:
+        if size < 0:
+            raise InvalidArgumentError(f"weights_size_bytes cannot be negative; got {size}")
+        self._size, self._received = size, 0
+        with self._needing_room():
+            if size > shutil.disk_usage(tempfile.gettempdir()).free:
+                raise OSError
+            self._weights = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        self._files: dict[str, IO[bytes]] = {WEIGHTS_FILE: self._weights}
+        self._files[CARD_FILE] = io.BytesIO(card)
+        if config is not None:
+            self._files[CONFIG_FILE] = io.BytesIO(config)
+
+    def append(self, data: bytes) -> None:
+        self._received += len(data)
+        if self._received > self._size:
+            raise InvalidArgumentError(f"the push sent more than its {self._size:,} bytes")
+        with self._needing_room():
+            self._weights.write(data)
+            self._weights.flush()
+
+    def check_whole(self) -> None:
+        if self._received < self._size:
+            raise InvalidArgumentError(
+                f"the push ended after {self._received:,} of {self._size:,} bytes; push again"
+            )
+
+    def close(self) -> None:
+        self._weights.close()
+
+    def pin(self, location: Location) -> Location:
+        return location
+
+    def size(self, location: Location) -> int:
+        if location.name not in self._files:
+            raise SourceNotFoundError(f"the push has no {location.name}")
+        return self._files[location.name].seek(0, io.SEEK_END)
+
+    def list(self, folder: Location) -> Listing:
+        return Listing.of(folder, self._files)
+
+    @contextmanager
+    def open(self, location: Location, span: range | None) -> Iterator[Reader]:
+        whole = range(self.size(location))
+        part = whole if span is None else whole[span.start : span.stop]
+        self._files[location.name].seek(part.start)
+        yield Reader(location, len(part), self._files[location.name].read)
+
+    @contextmanager
+    def _needing_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NoRoomError(
+                f"the registry cannot keep {format_size(self._size)} in its temporary folder; "
+                "give it a TMPDIR with room, or register the files from a bucket"
+            ) from error

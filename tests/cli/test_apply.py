@@ -1,0 +1,161 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lorafleet.cli.catalog_file import read_catalog
+from lorafleet.cli.planning import AdapterPlan
+from lorafleet.errors import ConflictError, IntegrityError, InvalidArgumentError
+from tests.support.adapters import write_adapter
+
+CATALOG = """
+adapters:
+  - name: sql
+    description: Writes SQL
+    labels: {country: no, release: 1.10}
+    max_strength: 1.5
+    versions:
+      - {uri: one, license: mit, aliases: [prod]}
+      - {uri: ./two, copy: true, aliases: [latest]}
+  - name: art
+    uri: three
+"""
+
+
+@pytest.fixture
+def apply(run, tmp_path):
+    for seed, name in enumerate(("one", "two", "three")):
+        write_adapter(tmp_path / name, seed=seed)
+
+    def invoke(text, *options, status=0):
+        (tmp_path / "adapters.yaml").write_text(text)
+        return run("apply", "-f", tmp_path / "adapters.yaml", *options, status=status)
+
+    return invoke
+
+
+def test_apply_makes_the_changes_that_its_dry_run_shows_and_then_no_more(apply, client, tmp_path):
+    planned = apply(CATALOG, "--dry-run", "--json")
+    assert (len(planned["changes"]), client.events()) == (6, [])
+    assert apply(CATALOG, "--json") == planned
+    sql = client.get("sql")
+    assert (sql.aliases, sql.max_strength) == ({"latest": 2, "prod": 1}, 1.5)
+    assert sql.labels == {"country": "no", "release": "1.10"}
+    assert Path(sql.latest.uri).is_relative_to(tmp_path / "store")
+    events = client.events()
+    assert apply(CATALOG).stdout == "no changes\n"
+    assert client.events() == events
+
+
+def test_diff_shows_each_old_and_new_value(apply, client):
+    apply(CATALOG)
+    changed = CATALOG.replace("1.5", "3").replace("mit", "gemma").replace("[latest]", "[]")
+    assert apply(changed.replace("[prod]", "[prod, latest]")).stdout.splitlines() == [
+        "~ sql: max_strength 1.5 -> 3.0",
+        '~ sql:1: license "MIT" -> "gemma"',
+        "~ sql:latest: version 2 -> version 1",
+        "made 3 changes",
+    ]
+    assert client.resolve("sql", 3).license == "gemma"
+
+
+def test_apply_of_an_export_changes_nothing_and_reads_no_files(
+    apply, run, client, publish, tmp_path
+):
+    apply(CATALOG)
+    publish("null", description=" é\U0001f600: #\n\t- 'x\u2028\r\n", alpha=1e-5, stage=True)
+    publish("revoked", min_strength=-1e-7)
+    client.revoke("revoked")
+    events = client.events()
+    shutil.rmtree(tmp_path / "one")
+    for exported in (run("export").stdout, run("export", LORAFLEET_JSON="1").stdout):
+        assert apply(exported, "--prune").stdout == "no changes\n"
+    assert client.events() == events
+
+
+def test_export_rebuilds_the_catalog(apply, run, client):
+    apply(CATALOG)
+    exported = run("export").stdout
+    apply("adapters: []", "--prune")
+    assert client.adapters() == []
+    apply(exported)
+    assert run("export").stdout == exported
+
+
+def test_unlisted_adapter_is_deleted_only_by_prune_and_never_while_pinned(apply, client, publish):
+    publish("other")
+    assert "--prune deletes): other" in apply(CATALOG).stdout
+    client.pin("other")
+    assert "pinned" in apply(CATALOG, "--prune", status=1).stderr
+    client.unpin("other")
+    apply(CATALOG, "--prune")
+    assert [adapter.name for adapter in client.adapters()] == ["art", "sql"]
+
+
+def test_one_bad_entry_stops_the_whole_file(apply, client):
+    assert "line 10, art:" in apply(CATALOG.replace("three", "./absent"), status=1).stderr
+    assert "same files" in apply(CATALOG.replace("./two", "one"), status=1).stderr
+    wrong_digest = CATALOG + "    digest: sha256:" + "0" * 64
+    assert "was expected" in apply(wrong_digest, status=1).stderr
+    assert client.events() == []
+
+
+def test_step_is_refused_if_its_files_or_alias_changed_since_the_plan(client, publish, tmp_path):
+    publish("sql")
+    folder = write_adapter(tmp_path / "new", seed=7)
+    [spec] = read_catalog(b"adapters: [{name: sql, uri: new}]", tmp_path)
+    add, move = AdapterPlan(client, spec, client.get("sql")).steps
+    write_adapter(folder, seed=8)
+    with pytest.raises(IntegrityError):
+        add.run()
+    write_adapter(folder, seed=7)
+    add.run()
+    publish("sql")
+    with pytest.raises(ConflictError):
+        move.run()
+
+
+def test_fastvideo_serve_config_is_taken_as_it_is(apply, client):
+    apply("""
+server: {port: 8000}
+lora:
+  adapters:
+    - &first
+      id: anime
+      path: one/adapter_model.safetensors
+      default_strength: 0.8
+      min_strength: 0.1
+      max_strength: 1.2
+      description: Anime style
+      license: apache-2.0
+      source_url: https://example.com/anime
+    - {<<: *first, id: noir, path: two, license: null}
+""")
+    anime, noir = client.adapters()
+    assert (anime.default_strength, str(noir.strengths)) == (0.8, "0.1 to 1.2")
+    assert (anime.latest.license, noir.latest.license) == ("Apache-2.0", "")
+    assert anime.latest.source_url == "https://example.com/anime"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "no `adapters` list"),
+        (b"adapters:", "no `adapters` list"),
+        (b"adapters:\n\t- name: a", "line 2: this is not valid YAML"),
+        (b"adapters: []\n---\nadapters: []", "single document"),
+        (b"adapters: [{name: caf\xe9}]", "UTF-8"),
+        (b"adapters: {name: a}", "expected a list"),
+        (b"adapters: [{name: a, uri: x, licence: MIT}]", "did you mean license"),
+        (b"adapters: [{name: a, uri: x, uri: y}]", "given twice"),
+        (b"adapters:\n- {name: a, uri: x}\n- {name: A, uri: y}", "line 3: a is on line 2 too"),
+        (b"adapters: [{name: a, uri: x, max_strength: '1,5'}]", "not a number"),
+        (b"adapters: [{name: a, uri: x, versions: []}]", "in each version"),
+        (b"adapters: [{name: a, uri: x, aliases: [p, p]}]", "alias p is given twice"),
+        (b"adapters: [{name: a}]", "no uri"),
+        (b"adapters: [&a {<<: *a}]", "merge itself"),
+    ],
+)
+def test_slip_in_the_file_is_named(content, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        read_catalog(content, Path("/"))
