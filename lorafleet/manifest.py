@@ -89,3 +89,8 @@ class Manifest:
     #: The config file, byte for byte; None where the dialect has none.
     config: bytes | None
     layout: Layout
+
+    @property
+    def device_bytes(self) -> int:
+        """What it counts in a device's budget: its file, less any saved copies of base weights."""
+        return self.chunks.file_size - sum(copy.size_bytes for copy in self.layout.base_copies)

@@ -16,6 +16,7 @@ from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.edits import HINT_KINDS
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.manifest_cache import ManifestCache
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.fleet import decode_report, decode_worker
 from lorafleet.wire.updates import decode_position, encode_update
@@ -27,7 +28,7 @@ HINT_LIFETIME = timedelta(seconds=60)
 
 class AgentStream:
     def __init__(self, catalog: CatalogStore, fleet: FleetStore, feed: Feed) -> None:
-        self._catalog = catalog
+        self._manifests = ManifestCache(catalog)
         self._fleet = fleet
         self._feed = feed
 
@@ -44,10 +45,7 @@ class AgentStream:
     async def GetManifest(
         self, request: pb.GetManifestRequest, context: Context
     ) -> pb.GetManifestResponse:
-        digest = fields.check_line("digest", request.digest)
-        response = pb.GetManifestResponse()
-        response.manifest.ParseFromString(await asyncio.to_thread(self._catalog.manifest, digest))
-        return response
+        return await self._manifests.response(fields.check_line("digest", request.digest))
 
 
 class _Subscriber:

@@ -5,7 +5,6 @@ from datetime import datetime
 
 from lorafleet.catalog import Adapter, Version
 from lorafleet.errors import RevokedError
-from lorafleet.packing import pack
 from lorafleet.refs import LATEST
 from lorafleet.registry import license_names
 from lorafleet.registry.edits import AdapterFields, Edit, VersionFields, corrections, revised
@@ -110,7 +109,7 @@ def _new_version(
         digest=files.digest,
         weights_sha256=files.weights_sha256,
         size_bytes=files.manifest.chunks.file_size,
-        device_bytes=pack(files.manifest.layout.tensors).size_bytes,
+        device_bytes=files.manifest.device_bytes,
         rank=files.manifest.layout.rank,
         license=license_names.normalise_found(files.license),
         base_model=files.base_model,

@@ -98,7 +98,7 @@ class Agent(LeaseSource):
         with ExitStack() as parts:
             host = HostTier(Path(host_dir) if host_dir else default_root(), name, budget.host)
             parts.callback(host.close)
-            catalog = LocalCatalog(host.folder, registries)
+            catalog = LocalCatalog(host.folder, registries, pool)
             parts.callback(catalog.close)
             downloader = Downloader(host, max_loads, stall_timeout)
             fetcher = Fetcher(
@@ -106,7 +106,7 @@ class Agent(LeaseSource):
             )
             cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads)
             parts.callback(cache.close)
-            pins = Pins(cache, catalog.entries, worker, unpinned)
+            pins = Pins(cache, catalog, worker, unpinned)
             parts.callback(pins.close)
             inventory = Inventory(name, cache, pins)
             follower = Follower(catalog, cache, pins, inventory, self._refuse_requests)

@@ -7,30 +7,27 @@ for bookkeeping at most.
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from lorafleet.catalog import Version
 from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError
-from lorafleet.sizes import MIB
 from lorafleet.worker_agent import room_errors
+from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.devices import Device
 from lorafleet.worker_agent.downloading import Downloader, Spare
 from lorafleet.worker_agent.fetching import Attempt, HostCopy
 from lorafleet.worker_agent.host_tier import HostTier
 from lorafleet.worker_agent.janitor import Janitor
 from lorafleet.worker_agent.load_queue import Load, LoadQueue, Priority
-from lorafleet.worker_agent.policy import SPARE, CachePolicy, Footprint
+from lorafleet.worker_agent.policy import CachePolicy, Footprint
 from lorafleet.worker_agent.slots import Claim, Resident, Slot, Status
+from lorafleet.worker_agent.spares import Spares
 
 log = logging.getLogger(__name__)
-
-_SMALLEST_SPARE = 4 * MIB
 
 
 class Cache:
@@ -43,29 +40,26 @@ class Cache:
         fetch: Callable[[Attempt], HostCopy],
         max_loads: int,
     ) -> None:
-        #: Called under the lock with each digest whose status may have changed.
-        self.on_change: Callable[[str], None] = lambda digest: None
-        #: Called under the lock with the id of each resident that leaves the device tier.
-        self.on_demote: Callable[[int], None] = lambda resident_id: None
-        self._host = host
         self._device = device
         self._downloader = downloader
         self._loads = LoadQueue(fetch, max_loads, self._load_started, self._load_ended)
         self._promoter = ThreadPoolExecutor(2, "lorafleet-promote")
-        self._janitor = Janitor()
+        self._janitor = janitor = Janitor()
         self._resident_ids = count(1)
 
         self._lock = threading.Lock()
-        self._policy = CachePolicy(budget)
-        self._slots: dict[str, Slot] = {}
+        self._policy = policy = CachePolicy(budget)
+        self.contents = Contents(policy, host, janitor)
+        self._slots = self.contents.slots
+        self._spares = Spares(
+            self._lock, policy, self.contents, janitor, downloader, self._is_quiet
+        )
+        #: The claims that wait for room.
         self._blocked: dict[Claim, None] = {}
         self._prefetches: dict[Claim, None] = {}
         self._room_changed = False
         self._after_unlock: list[Callable[[], object]] = []
-        self._spare: Spare | None = None
-        self._last_download_size = 0
         self._is_closed = False
-        self._inherit()
 
     def lease(self, versions: Sequence[Version]) -> list[Resident] | None:
         """Hold each version once, if all are on the device and intact. Never waits."""
@@ -81,11 +75,10 @@ class Cache:
                 if slot.resident is not resident:
                     return None
             for version, slot, _ in found:
-                self._policy.host.hold(slot.digest)
-                self._policy.device.hold(slot.digest)
+                self.contents.hold(slot, device=True)
                 slot.leases += 1
                 if slot.is_retired or (version.name, version.number) not in slot.versions:
-                    self._name(slot, version)
+                    self.contents.slot_for(version)
         return [resident for _, _, resident in found]
 
     def release(self, digest: str) -> None:
@@ -96,14 +89,17 @@ class Cache:
             self._let_go(slot, device=True)
 
     def claim(self, claim: Claim) -> None:
-        damaged = [(digest, *self._damage(digest)) for digest in claim.versions]
+        known = filter(None, map(self._slots.get, claim.versions))
+        damaged = [(slot, slot.damage()) for slot in known]
         with self._editing():
             if claim.has_ended:
                 return
-            for digest, host, resident in damaged:
-                self._distrust(digest, host, resident)
-            for version in claim.named:
-                self._enlist(claim, version)
+            for slot, damage in damaged:
+                self.contents.distrust(slot, damage)
+            for slot in map(self.contents.slot_for, claim.named):
+                slot.waiting[claim] = None
+                if claim.priority is not Priority.REQUEST:  # a later order overrides an evict
+                    slot.is_doomed = False
             if self._is_closed:
                 self._fail(claim, UnavailableError("the agent is closed"))
             elif self._check_fits(claim):
@@ -124,23 +120,13 @@ class Cache:
 
     def evict(self, digest: str) -> None:
         """Drop a digest from both tiers as soon as nothing holds it."""
-        with self._editing():
-            if slot := self._slots.get(digest):
-                slot.is_doomed = True
-                self._tidy(slot)
+        with self._lock:
+            self.contents.doom(digest)
 
     def retire(self, version: Version) -> None:
-        """A version was deleted or revoked. Its bytes go too, unless another name has them."""
-        key = (version.name, version.number)
-        with self._editing():
-            slot = self._slots.get(version.digest)
-            if slot and key in slot.versions:
-                if len(slot.versions) > 1:
-                    del slot.versions[key]
-                else:
-                    slot.is_doomed = slot.is_retired = True
-                self.on_change(slot.digest)
-                self._tidy(slot)
+        """A version may no longer be served. Its bytes go too, unless another name has them."""
+        with self._lock:
+            self.contents.retire(version)
 
     def status(self, digest: str) -> Status | None:
         with self._lock:
@@ -159,17 +145,15 @@ class Cache:
             self._blocked.clear()
             for claim in {claim for slot in self._slots.values() for claim in slot.waiting}:
                 self._fail(claim, UnavailableError("the agent was closed"))
-            self._drop_spare(self._take_spare())
+            self._spares.drop(self._spares.take())
         self._downloader.close()
         self._loads.join(timeout=2)
         self._promoter.shutdown()
-        with self._editing():
-            for slot in self._slots.values():
-                self._janitor.submit(partial(_free, slot.host, self._demote(slot)))
-                slot.host = None
+        with self._lock:
+            self.contents.close()
         self._janitor.close()
 
-    # Moving claims forward. All of these run under the lock.
+    # Moving claims forward, under the lock.
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -182,23 +166,6 @@ class Cache:
             work, self._after_unlock = self._after_unlock, []
         for step in work:
             step()
-
-    def _enlist(self, claim: Claim, version: Version) -> None:
-        digest = version.digest
-        slot = self._slots.setdefault(digest, Slot(digest))
-        if self._policy.host.size(digest) not in (None, version.size_bytes):
-            self._policy.remove(digest)  # an inherited file that was cut short, or added to
-            self._drop_files(slot)
-        slot.waiting[claim] = None
-        slot.is_doomed &= claim.priority is Priority.REQUEST
-        self._name(slot, version)
-
-    def _name(self, slot: Slot, version: Version) -> None:
-        if slot.is_retired:
-            slot.versions.clear()
-            slot.is_doomed = slot.is_retired = False
-        slot.versions[version.name, version.number] = version
-        self.on_change(slot.digest)
 
     def _check_fits(self, claim: Claim) -> bool:
         is_new_pin = not all(map(self._policy.is_pinned, claim.versions))
@@ -225,19 +192,19 @@ class Cache:
         spare = None
         if not claim.holds_host:
             if any(digest not in self._policy.host for digest in claim.versions):
-                spare = self._take_spare()
+                spare = self._spares.take()
             victims = self._policy.admit_to_host(claim.footprints, claim.idle_before)
             if victims is None:
-                self._drop_spare(spare)
+                self._spares.drop(spare)
                 self._block(claim)
                 return
             claim.holds_host = True
-            self._evict_from_host(victims)
+            self.contents.drop(victims)
 
         if missing := [slot for slot in slots if slot.host is None]:
             for slot in missing:
                 spare = self._need_load(slot, claim, spare)
-            self._drop_spare(spare)
+            self._spares.drop(spare)
             return
 
         demoted: list[Resident | None] = []
@@ -247,7 +214,7 @@ class Cache:
                 self._block(claim)
                 return
             claim.holds_device = True
-            demoted = [self._demote(self._slots[victim]) for victim in victims]
+            demoted = [self.contents.demote(self._slots[victim]) for victim in victims]
 
         if absent := [slot for slot in slots if slot.resident is None]:
             self._need_promotion([slot for slot in absent if not slot.is_promoting], demoted)
@@ -293,7 +260,7 @@ class Cache:
                 continue  # it was given up before it was made
             if not claim.is_ready:
                 del slot.waiting[claim]
-                self.on_change(digest)
+                self.contents.on_change(digest)
             if claim.is_counted_as_pin:
                 self._policy.unpin(digest, footprint)
             if slot.load and not slot.waiting:
@@ -301,7 +268,7 @@ class Cache:
             if claim.holds_host:
                 self._let_go(slot, device=claim.holds_device)
             else:
-                self._tidy(slot)
+                self.contents.tidy(slot)
 
     # Loads and promotions. Each takes holds of its own, so it may outlive the claims that want it.
 
@@ -309,7 +276,7 @@ class Cache:
         """Returns the spare, unless a new load took it."""
         if slot.load is None:
             slot.load, spare = Load(claim.versions[slot.digest], slot.failures, spare), None
-            self._policy.host.hold(slot.digest)
+            self.contents.hold(slot, device=False)
         slot.load.is_wanted = True
         self._after_unlock.append(partial(self._loads.submit, slot.load, claim.priority))
         return spare
@@ -318,12 +285,12 @@ class Cache:
         load.is_wanted = False
         if self._loads.withdraw(load):
             slot.load = None
-            self._drop_spare(load.spare)
+            self._spares.drop(load.spare)
             self._let_go(slot, device=False)
 
     def _load_started(self, load: Load) -> None:
         with self._lock:
-            self.on_change(load.version.digest)
+            self.contents.on_change(load.version.digest)
         self._janitor.wait()  # what was evicted for it must be gone before it takes new pages
 
     def _load_ended(self, load: Load, outcome: HostCopy | LorafleetError) -> None:
@@ -333,7 +300,7 @@ class Cache:
             if isinstance(outcome, HostCopy):
                 slot.host, slot.failures, slot.error = outcome, 0, ""
                 if outcome.was_downloaded:
-                    self._expect_another_miss(outcome.size)
+                    self._spares.downloaded(outcome.size)
             else:
                 slot.failures, slot.error = load.failures, str(outcome)
             self._wake(slot, None if isinstance(outcome, HostCopy) else outcome)
@@ -342,8 +309,7 @@ class Cache:
     def _need_promotion(self, slots: list[Slot], demoted: list[Resident | None]) -> None:
         for slot in slots:
             slot.is_promoting = True
-            self._policy.host.hold(slot.digest)
-            self._policy.device.hold(slot.digest)
+            self.contents.hold(slot, device=True)
         hosts = [(slot, slot.host) for slot in slots if slot.host]
         self._promoter.submit(self._promote, hosts, demoted)
 
@@ -371,137 +337,16 @@ class Cache:
             self._janitor.submit(demoted.clear)
 
     def _wake(self, slot: Slot, error: LorafleetError | None) -> None:
-        self.on_change(slot.digest)
+        self.contents.on_change(slot.digest)
         for claim in sorted(slot.waiting, key=lambda claim: claim.priority):
             if not error:
                 self._advance(claim)
             elif not claim.has_ended:
                 self._fail(claim, error)
 
-    # Letting go.
-
     def _let_go(self, slot: Slot, *, device: bool) -> None:
-        now = time.monotonic()
-        if device:
-            self._policy.device.release(slot.digest, now)
-        self._policy.host.release(slot.digest, now)
+        self.contents.let_go(slot, device=device)
         self._room_changed = True
-        if slot.is_doomed or slot.doubtful or slot.resident is None:
-            self._tidy(slot)
 
-    def _tidy(self, slot: Slot) -> None:
-        """Give back the room of a slot that is doomed, or that has nothing to show for it."""
-        digest, policy = slot.digest, self._policy
-        if slot.host and slot.doubtful and not slot.leases:
-            self._janitor.submit(partial(self._remove_folders, slot.doubtful))
-            slot.doubtful = []
-        if policy.device.is_idle(digest) and slot.resident is None:
-            policy.device.remove(digest)
-        if policy.host.is_idle(digest) and (slot.is_doomed or not (slot.host or slot.doubtful)):
-            policy.remove(digest)
-            self._drop_files(slot)
-        if digest not in policy.host and not slot.waiting and (slot.is_doomed or not slot.error):
-            self._slots.pop(digest, None)
-            self.on_change(digest)
-
-    def _evict_from_host(self, victims: list[str]) -> None:
-        for victim in victims:
-            slot = self._slots[victim]
-            self._drop_files(slot)
-            self._tidy(slot)
-
-    def _demote(self, slot: Slot) -> Resident | None:
-        resident, slot.resident = slot.resident, None
-        if resident:
-            self.on_demote(resident.id)
-            self.on_change(slot.digest)
-        return resident
-
-    def _drop_files(self, slot: Slot) -> None:
-        folders = [*slot.doubtful, *([slot.host.folder] if slot.host else [])]
-        if folders:
-            self._janitor.submit(partial(_free, slot.host, self._demote(slot)))
-            self._janitor.submit(partial(self._remove_folders, folders))
-            slot.host, slot.doubtful = None, []
-            self.on_change(slot.digest)
-
-    def _remove_folders(self, folders: list[Path]) -> None:
-        for folder in folders:
-            self._host.remove(folder)
-
-    # Copies that cannot be trusted.
-
-    def _inherit(self) -> None:
-        """Count an earlier run's files. Each is verified when it is first asked for."""
-        ledger = self._policy.host
-        for digest, folder, size in self._host.inherited():
-            if digest in ledger or ledger.used + size > ledger.budget:
-                self._host.remove(folder)
-            else:
-                ledger.add(digest, size)
-                self._slots[digest] = Slot(digest, doubtful=[folder])
-
-    def _damage(self, digest: str) -> tuple[HostCopy | None, Resident | None]:
-        """Those of a digest's copies that were written to, or removed, behind our back."""
-        slot = self._slots.get(digest)
-        host, resident = (slot.host, slot.resident) if slot else (None, None)
-        return (
-            host if host and not host.is_intact() else None,
-            resident if resident and resident.weights.were_written() else None,
-        )
-
-    def _distrust(self, digest: str, host: HostCopy | None, resident: Resident | None) -> None:
-        slot = self._slots.get(digest)
-        if slot and host and slot.host is host:
-            self._after_unlock.append(partial(log.warning, "%s changed; reloading it", host.folder))
-            self._janitor.submit(partial(_free, host, self._demote(slot)))
-            slot.host = None
-            slot.doubtful.append(host.folder)
-        elif slot and resident and slot.resident is resident:
-            warning = "a caller wrote to the tensors of %s; making them again"
-            self._after_unlock.append(partial(log.warning, warning, digest))
-            self._janitor.submit(partial(_free, None, self._demote(slot)))
-
-    # The spare: new pages are a large part of a miss's cost, so they are made ready beforehand.
-
-    def _expect_another_miss(self, size: int) -> None:
-        """One download says little about the next, so the first gets no spare."""
-        if self._last_download_size and size >= _SMALLEST_SPARE:
-            self._janitor.when_quiet(partial(self._make_spare, size))
-        self._last_download_size = size
-
-    def _make_spare(self, size: int) -> None:
-        with self._editing():
-            is_busy = self._is_closed or self._blocked or not self._loads.is_idle()
-            if is_busy or SPARE in self._policy.host:
-                return
-            victims = self._policy.admit_spare(size)
-            if victims is not None:
-                self._evict_from_host(victims)
-                self._janitor.submit(partial(self._fill_spare, size))
-
-    def _fill_spare(self, size: int) -> None:
-        if SPARE not in self._policy.host:
-            return
-        spare = self._downloader.make_spare(size)
-        with self._lock:
-            if SPARE in self._policy.host:
-                self._spare = spare
-            else:
-                self._drop_spare(spare)
-
-    def _take_spare(self) -> Spare | None:
-        if SPARE in self._policy.host:
-            self._policy.remove(SPARE)
-        spare, self._spare = self._spare, None
-        return spare
-
-    def _drop_spare(self, spare: Spare | None) -> None:
-        if spare:
-            self._janitor.submit(partial(self._downloader.drop_spare, spare))
-
-
-def _free(host: HostCopy | None, resident: Resident | None) -> None:
-    """`resident` is passed so that its last reference, and the unmapping, fall to the janitor."""
-    if host:
-        host.staged.close()
+    def _is_quiet(self) -> bool:
+        return not self._is_closed and not self._blocked and self._loads.is_idle()

@@ -14,7 +14,6 @@ from lorafleet.errors import (
 )
 from lorafleet.lease import Lease, Selection
 from lorafleet.refs import Ref, parse_ref
-from lorafleet.resolving import resolve
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.load_queue import Priority
 from lorafleet.worker_agent.local_catalog import LocalCatalog
@@ -71,7 +70,7 @@ class Dispatcher:
         return miss.request
 
     def choose(self, refs: Sequence[tuple[Ref, float | None]]) -> Chosen:
-        return [resolve(self.catalog.entries, ref, strength) for ref, strength in refs]
+        return [self.catalog.resolve(ref, strength) for ref, strength in refs]
 
     def lease(self, chosen: Chosen) -> list[Lease] | None:
         residents = self.cache.lease([version for version, _ in chosen])
@@ -83,8 +82,11 @@ class Dispatcher:
         ]
 
     def check_still_served(self, chosen: Chosen) -> None:
-        """An alias may move during a load, but a revocation or a delete must stop the request."""
+        """An alias may move during a load, but a delete, revocation or ban stops the request."""
         self._check_open()
+        for version, _ in chosen:
+            if not self.catalog.serves(version):
+                self.cache.retire(version)  # its claim may have come just after the news did
         self.choose([(Ref(v.name, digest=v.digest), strength) for v, strength in chosen])
 
     def _check_open(self) -> None:

@@ -57,7 +57,7 @@ class Follower:
             return
         if action == HintAction.EVICT:
             self._cache.evict(version.digest)
-        elif action == HintAction.PREFETCH and version.revoked_reason is None:
+        elif action == HintAction.PREFETCH and self._catalog.serves(version):
             cutoff = time.monotonic() - RECENT_USE_SECONDS
             self._cache.claim(Claim([version], Priority.PREFETCH, self._warmed, idle_before=cutoff))
 

@@ -23,7 +23,7 @@ class Inventory:
         self._stale: set[str] = set()
         self._reporting = threading.Lock()
         self._reported: dict[str, dict[VersionKey, InventoryEntry]] = {}
-        cache.on_change = pins.on_change = self._mark
+        cache.contents.on_change = pins.on_change = self._mark
 
     def has_news(self) -> bool:
         return bool(self._stale)

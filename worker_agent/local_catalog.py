@@ -11,7 +11,9 @@ from google.protobuf.message import DecodeError
 
 from lorafleet.catalog import Version
 from lorafleet.errors import LorafleetError
-from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
+from lorafleet.licensing import Terms
+from lorafleet.refs import Ref
+from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition, resolve
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.updates import decode_update, encode_update
 
@@ -23,13 +25,14 @@ _CHECKSUM_SIZE = hashlib.sha256().digest_size
 class LocalCatalog:
     """Any thread may read `entries` without a lock, since an entry is replaced, never changed."""
 
-    def __init__(self, folder: Path, registries: Sequence[str]) -> None:
+    def __init__(self, folder: Path, registries: Sequence[str], pool: str) -> None:
         self.entries: dict[str, CatalogEntry] = {}
         #: None until the registry, or a saved copy, has given us a catalog.
         self.position: LogPosition | None = None
-        # A worker that is pointed at another fleet must not serve the old fleet's names.
-        fleet = hashlib.sha256(",".join(sorted(registries)).encode()).hexdigest()[:16]
-        self._path = folder / f"catalog-{fleet}"
+        self._terms = Terms()
+        # A worker that is moved to another fleet or pool must not serve by the old one's rules.
+        place = hashlib.sha256(",".join([pool, *sorted(registries)]).encode()).hexdigest()[:16]
+        self._path = folder / f"catalog-{place}"
         self._lock = threading.Lock()
         self._unsaved = threading.Event()
         self._closed = threading.Event()
@@ -38,24 +41,36 @@ class LocalCatalog:
         self._thread = threading.Thread(target=self._keep_saved, name="lorafleet-save", daemon=True)
         self._thread.start()
 
+    def resolve(self, ref: Ref, strength: object) -> tuple[Version, float]:
+        version, chosen = resolve(self.entries, ref, strength)
+        if refusal := self._terms.refusal(version):
+            raise refusal
+        return version, chosen
+
+    def serves(self, version: Version) -> bool:
+        """False once it is deleted, revoked, or forbidden by its licence."""
+        entry = self.entries.get(version.name)
+        now = entry.versions.get(version.number) if entry else None
+        if now is None or now.digest != version.digest or now.revoked_reason is not None:
+            return False
+        return self._terms.refusal(now) is None
+
     def apply(self, update: CatalogUpdate) -> tuple[set[str], list[Version]]:
         """Returns the names that were touched, and the versions that may no longer be served."""
         fresh = {entry.adapter.name: entry for entry in update.entries}
         gone = self.entries.keys() - fresh.keys() if update.snapshot else set(update.removed)
-        touched = fresh.keys() | gone
-        retired = [
-            version
-            for name in touched & self.entries.keys()
-            for version in self.entries[name].versions.values()
-            if version.revoked_reason is None and not _still_serves(fresh.get(name), version)
-        ]
+        terms = update.terms or self._terms
+        touched = fresh.keys() | (gone if terms == self._terms else self.entries.keys())
+        before = (self.entries[name] for name in touched & self.entries.keys())
+        served = [v for entry in before for v in entry.versions.values() if self.serves(v)]
         with self._lock:
+            self._terms = terms
             self.entries.update(fresh)
             for name in gone:
                 self.entries.pop(name, None)
             self.position = update.position
         self._unsaved.set()
-        return touched, retired
+        return touched, [version for version in served if not self.serves(version)]
 
     def close(self) -> None:
         self._closed.set()
@@ -88,11 +103,11 @@ class LocalCatalog:
 
     def _save(self) -> None:
         with self._lock:
-            position, entries = self.position, tuple(self.entries.values())
+            position, entries, terms = self.position, tuple(self.entries.values()), self._terms
         if position is None or position == self._saved_position:
             return
         # Protobuf reads messages that are joined end to end as one.
-        pages = encode_update(CatalogUpdate(position, entries, snapshot=True))
+        pages = encode_update(CatalogUpdate(position, entries, snapshot=True, terms=terms))
         body = b"".join(page.SerializeToString() for page in pages)
         partial = self._path.with_suffix(".partial")
         try:
@@ -102,8 +117,3 @@ class LocalCatalog:
         except OSError as error:
             log.warning("cannot save the catalog: %s", error)
             self._path.unlink(missing_ok=True)  # an older copy could undo a revocation
-
-
-def _still_serves(entry: CatalogEntry | None, old: Version) -> bool:
-    new = entry.versions.get(old.number) if entry else None
-    return new is not None and new.digest == old.digest and new.revoked_reason is None

@@ -3,16 +3,16 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lorafleet.catalog import Version
 from lorafleet.errors import LorafleetError, NoRoomError
 from lorafleet.fleet import Worker
 from lorafleet.refs import parse_ref
-from lorafleet.resolving import CatalogEntry
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.load_queue import Priority
+from lorafleet.worker_agent.local_catalog import LocalCatalog
 from lorafleet.worker_agent.policy import Footprint, room_for_unpinned
 from lorafleet.worker_agent.room_errors import footprint
 from lorafleet.worker_agent.slots import Claim
@@ -31,18 +31,11 @@ class _Pinned:
     error: LorafleetError | None = None
 
 
-def pinned_versions(entry: CatalogEntry, worker: Worker) -> dict[int, Version]:
-    """What an adapter's pins ask of a worker, by number. Revocation suspends a pin."""
-    pins = (pin for pin in entry.adapter.pins if pin.applies_to(worker.name, worker.pool))
-    versions = (entry.find(parse_ref(pin.ref)) for pin in pins)
-    return {version.number: version for version in versions if version.revoked_reason is None}
-
-
 class Pins:
     def __init__(
         self,
         cache: Cache,
-        catalog: Mapping[str, CatalogEntry],
+        catalog: LocalCatalog,
         worker: Worker,
         unpinned_memory: int | None,
     ) -> None:
@@ -81,9 +74,17 @@ class Pins:
             self._changed.notify()
         self._thread.join()
 
+    def _wanted(self, name: str) -> dict[int, Version]:
+        """What an adapter's pins ask of us, by number. A revocation or a ban suspends a pin."""
+        entry, worker = self._catalog.entries.get(name), self._worker
+        if entry is None:
+            return {}
+        pins = (pin for pin in entry.adapter.pins if pin.applies_to(worker.name, worker.pool))
+        versions = (entry.find(parse_ref(pin.ref)) for pin in pins)
+        return {version.number: version for version in versions if self._catalog.serves(version)}
+
     def _follow(self, name: str) -> None:
-        entry = self._catalog.get(name)
-        wanted = pinned_versions(entry, self._worker) if entry else {}
+        wanted = self._wanted(name)
         current = self._by_name.pop(name, {})
         for number, pinned in list(current.items()):
             version = wanted.get(number)
@@ -122,11 +123,12 @@ class Pins:
     def _room_to_leave(self) -> Footprint:
         if self._unpinned_memory is not None:
             return Footprint(self._unpinned_memory, self._unpinned_memory)
-        versions = (v for entry in list(self._catalog.values()) for v in entry.versions.values())
-        budget = Footprint(self._worker.host_budget_bytes, self._worker.device_budget_bytes)
-        return room_for_unpinned(
-            (footprint(v) for v in versions if v.revoked_reason is None), budget
+        entries = list(self._catalog.entries.values())
+        served = (
+            v for entry in entries for v in entry.versions.values() if self._catalog.serves(v)
         )
+        budget = Footprint(self._worker.host_budget_bytes, self._worker.device_budget_bytes)
+        return room_for_unpinned(map(footprint, served), budget)
 
     def _settle(self, claim: Claim, error: LorafleetError | None) -> None:
         (digest,) = claim.versions

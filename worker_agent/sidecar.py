@@ -39,7 +39,7 @@ class Sidecar:
             os.close(self._lock_file)
             raise PreconditionError(f"cannot listen on {path}; choose another --socket") from None
         path.chmod(0o600)
-        dispatcher.cache.on_demote = self._tell_of_demotion
+        dispatcher.cache.contents.on_demote = self._tell_of_demotion
         self._server.start()
         log.info("serving leases on %s", path)
 

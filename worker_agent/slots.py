@@ -30,6 +30,14 @@ class Resident:
         return not self.weights.were_written() and self.host.is_intact()
 
 
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """Those of a slot's copies that were written to, or removed, behind the cache's back."""
+
+    host: HostCopy | None
+    resident: Resident | None
+
+
 class Claim:
     """A wish to have a set of versions on the device. It holds them there until it is ended."""
 
@@ -88,6 +96,14 @@ class Slot:
     is_doomed: bool = False
     #: Its last name has left the catalog.
     is_retired: bool = False
+
+    def damage(self) -> Damage:
+        """It looks at a file, so call it without the cache's lock."""
+        host, resident = self.host, self.resident
+        return Damage(
+            host if host and not host.is_intact() else None,
+            resident if resident and resident.weights.were_written() else None,
+        )
 
     def last_error(self) -> str:
         return str(self.load.last_error) if self.load and self.load.last_error else self.error

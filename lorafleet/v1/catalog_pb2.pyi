@@ -181,7 +181,7 @@ class Version(_message.Message):
     size_bytes: _builtins.int
     """The size of the weights file, which is what it takes in the host tier."""
     device_bytes: _builtins.int
-    """What it takes in the device tier: its tensors, less any saved copies of base weights."""
+    """What it takes in the device tier: the same, less any saved copies of base weights."""
     rank: _builtins.int
     """The largest rank of any module."""
     license: _builtins.str

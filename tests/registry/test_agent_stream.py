@@ -143,16 +143,16 @@ def test_stream_must_open_with_a_valid_hello(channel, connect):
         connect("gpu 0").sync()
 
 
-def test_manifest_lasts_as_long_as_a_version_has_its_digest(channel, client, folder):
+def test_manifest_lasts_as_long_as_a_version_has_its_digest(channel, registry, client, folder):
     version = client.register("a", folder).version
     client.register("b", folder)
-    get, request = (
-        AgentStreamStub(channel).GetManifest,
-        pb.GetManifestRequest(digest=version.digest),
-    )
+    get = AgentStreamStub(channel).GetManifest
+    request = pb.GetManifestRequest(digest=version.digest)
     client.delete("a")
     assert get(request).manifest.config == (folder / "adapter_config.json").read_bytes()
     client.delete("b")
+    registry.stop()  # a replica remembers the manifests that it has served
+    registry.start()
     with pytest.raises(grpc.RpcError) as caught:
-        get(request)
+        get(request, wait_for_ready=True)
     assert caught.value.code() == grpc.StatusCode.NOT_FOUND

@@ -80,7 +80,7 @@ def test_pins_are_kept_once_and_lifted_by_target(client, publish):
 def test_pin_that_could_never_fit_gives_the_sizes(client, connect, publish):
     publish("a")
     connect(budget=1024).sync()
-    with pytest.raises(errors.NoRoomError, match=r"4\.0 KiB.*1\.0 KiB"):
+    with pytest.raises(errors.NoRoomError, match=r"4\.5 KiB.*1\.0 KiB"):
         client.pin("a", worker="gpu-0")
     assert "budget of gpu-0" in client.pin("a")[0]
 

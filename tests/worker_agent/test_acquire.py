@@ -176,9 +176,9 @@ def test_tensor_kept_after_its_lease_keeps_its_bytes(connect, publish):
 def test_set_that_cannot_fit_is_refused_with_the_sizes(connect, publish):
     small, _, _ = publish("a"), publish("b"), publish("huge", width=1024)
     _, source = connect(device_memory=slots(1, small), host_memory="1MiB")
-    with pytest.raises(NoRoomError, match=r"huge:1 needs 64\.0 KiB of device .* is 4\.5 KiB"):
+    with pytest.raises(NoRoomError, match=r"huge:1 needs 64\.5 KiB of device .* is 4\.5 KiB"):
         source.acquire("huge", timeout=None)
-    with pytest.raises(NoRoomError, match=r"a:1 \(4\.0 KiB\) \+ b:1 \(4\.0 KiB\) need 8\.0 KiB"):
+    with pytest.raises(NoRoomError, match=r"a:1 \(4\.5 KiB\) \+ b:1 \(4\.5 KiB\) need 8\.9 KiB"):
         source.acquire_stack(["a", "b"], timeout=None)
     with source.acquire_stack(["a", ("a:1", 0.5)]) as twice:
         assert [lease.strength for lease in twice] == [1.0, 0.5]
@@ -190,7 +190,7 @@ def test_request_waits_for_a_lease_to_end_and_else_says_what_holds_the_room(conn
     use(source, "b")
     with ThreadPoolExecutor() as threads:
         with source.acquire("a") as held:
-            with pytest.raises(NoRoomError, match=r"b:1 needs 4\.0 KiB .* still held 4\.0 KiB"):
+            with pytest.raises(NoRoomError, match=r"b:1 needs 4\.5 KiB .* still held 4\.5 KiB"):
                 source.acquire("b", timeout=0.05)
             waiting = threads.submit(source.acquire, "b")
             assert_serves(held, first)

@@ -64,9 +64,9 @@ def test_pins_cannot_take_the_room_of_unpinned_requests(start_agent, client, pub
     agent = start_agent(device_memory=slots(3, first))
     states = {"a": "resident", "b": "resident", "c": "failed"}
     wait_until(lambda: {name: e.state for name, e in inventory(agent).items()} == states)
-    assert "pins must leave 4.0 KiB for other requests" in inventory(agent)["c"].error
+    assert "pins must leave 4.5 KiB for other requests" in inventory(agent)["c"].error
     use(agent, "d", "c")
-    with pytest.raises(NoRoomError, match=r"of which pins hold 8\.0 KiB"):
+    with pytest.raises(NoRoomError, match=r"of which pins hold 8\.9 KiB"):
         agent.acquire_stack(["c", "d"])
 
     client.unpin("a")
@@ -188,10 +188,13 @@ def test_chaos_of_requests_serves_right_bytes_and_leaks_nothing(
         for _ in range(60):
             stack = choose.sample(versions, choose.randint(1, 3))
             timeout = choose.choice([0, 0.002, 30, 30])
-            with suppress(DeadlineError, NoRoomError) if timeout < 1 else suppress():
-                with agent.acquire_stack([version.ref for version in stack], timeout) as leases:
-                    for lease, version in zip(leases, stack, strict=True):
-                        assert_serves(lease, version, version.uri)
+            expected = (DeadlineError, NoRoomError) if timeout < 1 else ()
+            with (
+                suppress(*expected),
+                agent.acquire_stack([v.ref for v in stack], timeout) as leases,
+            ):
+                for lease, version in zip(leases, stack, strict=True):
+                    assert_serves(lease, version, version.uri)
             if choose.random() < 0.1:
                 choose.choice([client.evict, client.prefetch])(choose.choice(versions).ref)
 

@@ -1,0 +1,154 @@
+"""What the two tiers hold, kept in step with the policy's accounts.
+
+The cache calls all of it under its lock, so whatever takes time is left to the janitor.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lorafleet.catalog import Version
+from lorafleet.worker_agent.fetching import HostCopy
+from lorafleet.worker_agent.host_tier import HostTier
+from lorafleet.worker_agent.janitor import Janitor
+from lorafleet.worker_agent.policy import CachePolicy
+from lorafleet.worker_agent.slots import Damage, Resident, Slot
+
+log = logging.getLogger(__name__)
+
+
+class Contents:
+    def __init__(self, policy: CachePolicy, host: HostTier, janitor: Janitor) -> None:
+        #: Called with each digest whose status may have changed.
+        self.on_change: Callable[[str], None] = lambda digest: None
+        #: Called with the id of each resident that leaves the device tier.
+        self.on_demote: Callable[[int], None] = lambda resident_id: None
+        self.slots: dict[str, Slot] = {}
+        self._policy = policy
+        self._host = host
+        self._janitor = janitor
+        self._inherit()
+
+    def slot_for(self, version: Version) -> Slot:
+        """The version's slot, which from now on is reported under this name too."""
+        digest = version.digest
+        slot = self.slots.setdefault(digest, Slot(digest))
+        if self._policy.host.size(digest) not in (None, version.size_bytes):
+            self._policy.remove(digest)  # an inherited file that was cut short, or added to
+            self._drop_files(slot)
+        if slot.is_retired:
+            slot.versions.clear()
+            slot.is_doomed = slot.is_retired = False
+        slot.versions[version.name, version.number] = version
+        self.on_change(digest)
+        return slot
+
+    def hold(self, slot: Slot, *, device: bool) -> None:
+        """Take one more hold on a slot that has its room."""
+        self._policy.host.hold(slot.digest)
+        if device:
+            self._policy.device.hold(slot.digest)
+
+    def let_go(self, slot: Slot, *, device: bool) -> None:
+        now = time.monotonic()
+        if device:
+            self._policy.device.release(slot.digest, now)
+        self._policy.host.release(slot.digest, now)
+        if slot.is_doomed or slot.doubtful or slot.resident is None:
+            self.tidy(slot)
+
+    def doom(self, digest: str) -> None:
+        if slot := self.slots.get(digest):
+            slot.is_doomed = True
+            self.tidy(slot)
+
+    def retire(self, version: Version) -> None:
+        key, slot = (version.name, version.number), self.slots.get(version.digest)
+        if slot is None:
+            return
+        if slot.versions.keys() - {key}:
+            slot.versions.pop(key, None)
+        else:  # it keeps its name until it is gone, since a lease may hold it
+            slot.is_doomed = slot.is_retired = True
+        self.on_change(slot.digest)
+        self.tidy(slot)
+
+    def tidy(self, slot: Slot) -> None:
+        """Give back the room of a slot that is doomed, or that has nothing to show for it."""
+        digest, policy = slot.digest, self._policy
+        if slot.host and slot.doubtful and not slot.leases:
+            self._janitor.submit(partial(self._remove_folders, slot.doubtful))
+            slot.doubtful = []
+        if policy.device.is_idle(digest) and slot.resident is None:
+            policy.device.remove(digest)
+        if policy.host.is_idle(digest) and (slot.is_doomed or not (slot.host or slot.doubtful)):
+            policy.remove(digest)
+            self._drop_files(slot)
+        if digest not in policy.host and not slot.waiting and (slot.is_doomed or not slot.error):
+            self.slots.pop(digest, None)
+            self.on_change(digest)
+
+    def drop(self, evicted: list[str]) -> None:
+        """Free what the policy has evicted from the host tier."""
+        for digest in evicted:
+            slot = self.slots[digest]
+            self._drop_files(slot)
+            self.tidy(slot)
+
+    def demote(self, slot: Slot) -> Resident | None:
+        """Its device memory is freed when the caller, and any holder of its tensors, lets go."""
+        resident, slot.resident = slot.resident, None
+        if resident:
+            self.on_demote(resident.id)
+            self.on_change(slot.digest)
+        return resident
+
+    def distrust(self, slot: Slot, damage: Damage) -> None:
+        """Stop handing out damaged copies. The slot keeps its room, for their replacement."""
+        if damage.host and damage.host is slot.host:
+            self._janitor.submit(partial(log.warning, "%s was changed", damage.host.folder))
+            slot.doubtful.append(damage.host.folder)
+            self._unmap(slot)
+        elif damage.resident and damage.resident is slot.resident:
+            self._janitor.submit(partial(log.warning, "a caller wrote to %s", slot.digest))
+            self._janitor.submit(partial(_free, None, self.demote(slot)))
+
+    def close(self) -> None:
+        """Let go of all memory but the host tier's files, which stay for the next run."""
+        for slot in self.slots.values():
+            self._unmap(slot)
+
+    def _inherit(self) -> None:
+        """Count an earlier run's files. Each is verified when it is first asked for."""
+        ledger = self._policy.host
+        for digest, folder, size in self._host.inherited():
+            if digest in ledger or ledger.used + size > ledger.budget:
+                self._host.remove(folder)
+            else:
+                ledger.add(digest, size)
+                self.slots[digest] = Slot(digest, doubtful=[folder])
+
+    def _unmap(self, slot: Slot) -> None:
+        if slot.host:
+            self._janitor.submit(partial(_free, slot.host, self.demote(slot)))
+            slot.host = None
+            self.on_change(slot.digest)
+
+    def _drop_files(self, slot: Slot) -> None:
+        folders = [*slot.doubtful, *([slot.host.folder] if slot.host else [])]
+        slot.doubtful = []
+        self._unmap(slot)
+        if folders:
+            self._janitor.submit(partial(self._remove_folders, folders))
+
+    def _remove_folders(self, folders: list[Path]) -> None:
+        for folder in folders:
+            self._host.remove(folder)
+
+
+def _free(host: HostCopy | None, resident: Resident | None) -> None:
+    """`resident` is passed so that its last reference, and the unmapping, fall to the janitor."""
+    if host:
+        host.staged.close()
