@@ -14,22 +14,45 @@ from lorafleet.registry.database import upsert
 from lorafleet.registry.tables import adapters, aliases, facets, manifests, pins, versions
 from lorafleet.resolving import CatalogEntry
 
+#: The most adapters that one page examines, so that no filter makes a call slow.
+SCAN_LIMIT = 2000
+
+
+class _ByName:
+    """A query for some adapters or for all. It is built once: that costs more than running it."""
+
+    def __init__(self, query: sa.Select[Any], name: sa.ColumnElement[str]) -> None:
+        self._all = query
+        self._some = query.where(name.in_(sa.bindparam("names", expanding=True)))
+
+    def rows(self, connection: sa.Connection, names: Collection[str] | None) -> sa.Result[Any]:
+        if names is None:
+            return connection.execute(self._all)
+        return connection.execute(self._some, {"names": list(names)})
+
+
+_IS_LATEST = sa.and_(
+    aliases.c.alias == LATEST,
+    aliases.c.name == versions.c.name,
+    aliases.c.number == versions.c.number,
+)
+_OTHER_FACETS = facets.alias()
+_ADAPTERS = _ByName(sa.select(adapters).order_by(adapters.c.folded_name), adapters.c.name)
+_ALIASES = _ByName(sa.select(aliases), aliases.c.name)
+_PINS = _ByName(sa.select(pins), pins.c.name)
+_LATEST_VERSIONS = _ByName(sa.select(versions).where(_IS_LATEST), aliases.c.name)
+_VERSIONS = _ByName(sa.select(versions).order_by("name", "number"), versions.c.name)
+
 
 def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> list[Adapter]:
     """The adapters with these names (None: all), in order. Only their latest versions are read."""
     aliases_of: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for row in connection.execute(_named(aliases, names)):
+    for row in _ALIASES.rows(connection, names):
         aliases_of[row.name][row.alias] = row.number
     pins_of: defaultdict[str, list[Pin]] = defaultdict(list)
-    for row in connection.execute(_named(pins, names)):
+    for row in _PINS.rows(connection, names):
         pins_of[row.name].append(Pin(row.ref, row.worker, row.pool))
-    is_latest = sa.and_(
-        aliases.c.alias == LATEST,
-        aliases.c.name == versions.c.name,
-        aliases.c.number == versions.c.number,
-    )
-    latest_rows = _named(aliases, names).with_only_columns(versions).where(is_latest)
-    latest = {row.name: version_from(row) for row in connection.execute(latest_rows)}
+    latest = {row.name: version_from(row) for row in _LATEST_VERSIONS.rows(connection, names)}
     return [
         Adapter(
             name=row.name,
@@ -45,31 +68,44 @@ def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> l
             create_time=row.create_time,
             update_time=row.update_time,
         )
-        for row in connection.execute(_named(adapters, names).order_by(adapters.c.folded_name))
+        for row in _ADAPTERS.rows(connection, names)
     ]
 
 
 def matching_names(
     connection: sa.Connection, wanted: filters.AdapterFilter, after: str, limit: int
-) -> Sequence[str]:
-    """One page of the names that a filter matches, in order."""
-    tables = [facets.alias() for _ in wanted.facets]
+) -> tuple[Sequence[str], str | None]:
+    """One page of the names that match, and the last one examined if the scan was cut short."""
     # Walking a facet's own key skips the adapters that lack it, however many they are.
-    key = (tables[0] if tables else adapters).c.folded_name
-    query = sa.select(adapters.c.name).where(key > after.lower()).order_by(key).limit(limit)
-    for table, facet in zip(tables, wanted.facets, strict=True):
-        query = query.join(table, table.c.folded_name == adapters.c.folded_name)
-        query = query.where(table.c.facet == facet)
+    key = (facets if wanted.facets else adapters).c.folded_name
+    walk = sa.select(key).where(key > after.lower()).order_by(key)
+    query = walk.with_only_columns(adapters.c.name)
+    if wanted.facets:
+        walk = walk.where(facets.c.facet == wanted.facets[0])
+        query = query.where(facets.c.facet == wanted.facets[0], key == adapters.c.folded_name)
+    others = wanted.facets[1:]
+    if others:
+        has = sa.select(sa.func.count()).where(
+            _OTHER_FACETS.c.folded_name == key, _OTHER_FACETS.c.facet.in_(others)
+        )
+        query = query.where(has.scalar_subquery() == len(others))
     if wanted.text:
         query = query.where(adapters.c.folded_text.contains(wanted.text, autoescape=True))
-    return connection.scalars(query).all()
+    horizon = None
+    if others or wanted.text:
+        horizon = connection.scalar(walk.offset(SCAN_LIMIT - 1).limit(1))
+    if horizon is not None:
+        # Both tables get the bounds, since Postgres does not carry a range across a join.
+        folded = adapters.c.folded_name
+        query = query.where(key <= horizon, folded > after.lower(), folded <= horizon)
+    return connection.scalars(query.limit(limit)).all(), horizon
 
 
 def load_entries(
     connection: sa.Connection, names: Collection[str] | None
 ) -> dict[str, CatalogEntry]:
     versions_of: defaultdict[str, dict[int, Version]] = defaultdict(dict)
-    for row in connection.execute(_named(versions, names).order_by("name", "number")):
+    for row in _VERSIONS.rows(connection, names):
         versions_of[row.name][row.number] = version_from(row)
     return {
         adapter.name: CatalogEntry(adapter, versions_of[adapter.name])
@@ -109,11 +145,6 @@ def delete_entry(connection: sa.Connection, entry: CatalogEntry) -> None:
 
 def version_from(row: sa.Row[Any]) -> Version:
     return Version(**row._asdict())
-
-
-def _named(table: sa.Table, names: Collection[str] | None) -> sa.Select[Any]:
-    query = sa.select(table)
-    return query if names is None else query.where(table.c.name.in_(names))
 
 
 def _replace_rows(

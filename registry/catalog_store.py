@@ -94,10 +94,13 @@ class CatalogStore:
                 return found[0]
         raise self._unknown(name)
 
-    def adapters(self, wanted: AdapterFilter, after: str, limit: int) -> list[Adapter]:
+    def adapters(
+        self, wanted: AdapterFilter, after: str, limit: int
+    ) -> tuple[list[Adapter], str | None]:
+        """One page, and the name to go on from if the scan was cut short."""
         with self._database.read() as connection:
-            names = catalog_rows.matching_names(connection, wanted, after, limit)
-            return catalog_rows.load_adapters(connection, names)
+            names, horizon = catalog_rows.matching_names(connection, wanted, after, limit)
+            return catalog_rows.load_adapters(connection, names), horizon
 
     def versions(self, name: str, below: int, limit: int) -> list[Version]:
         """Newest first. A `below` of 0 starts from the newest."""

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -46,13 +47,15 @@ class Database:
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
     """Insert the rows, replacing any that have the same primary key."""
-    if not rows:
-        return
-    on_sqlite = connection.dialect.name == "sqlite"
-    insert = sqlite.insert(table) if on_sqlite else postgresql.insert(table)
+    if rows:
+        connection.execute(_upsert_into(table, connection.dialect.name), rows)
+
+
+@cache
+def _upsert_into(table: sa.Table, dialect: str) -> sa.Insert:
+    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
     others = {c.name: insert.excluded[c.name] for c in table.columns if not c.primary_key}
-    keys = list(table.primary_key)
-    connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=others), rows)
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 
 
 @contextmanager

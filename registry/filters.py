@@ -26,8 +26,9 @@ class AdapterFilter:
         labels: Mapping[str, str] | None = None,
         text: str = "",
     ) -> Self:
-        facets = _version_facets(base_model, license) | _label_facets(labels or {})
-        return cls(tuple(sorted(facets)), text.casefold())
+        # A page walks the first facet, and a label is usually rarer than a base model or licence.
+        facets = sorted(_label_facets(labels or {})) + sorted(_version_facets(base_model, license))
+        return cls(tuple(facets), text.casefold())
 
 
 def facets_of(entry: CatalogEntry) -> set[str]:

@@ -31,8 +31,10 @@ class Page(Generic[Key]):
         """The page's items, and the token for the next page."""
         if len(items) <= self._size:
             return items, ""
-        token = json.dumps([self._query, *key(items[self._size - 1])])
-        return items[: self._size], base64.urlsafe_b64encode(token.encode()).decode()
+        return items[: self._size], self.token(key(items[self._size - 1]))
+
+    def token(self, after: Key) -> str:
+        return base64.urlsafe_b64encode(json.dumps([self._query, *after]).encode()).decode()
 
     def _decode(self, token: str, start: Key) -> Key:
         try:

@@ -371,7 +371,10 @@ Global___GetAdapterResponse: _TypeAlias = GetAdapterResponse  # noqa: Y015
 
 @_typing.final
 class ListAdaptersRequest(_message.Message):
-    """Request for ListAdapters. An adapter must match every filter that is set."""
+    """Request for ListAdapters. An adapter must match every filter that is set. With text, or with
+    several filters, a page examines 2000 adapters at most, so it can be short or empty and still
+    have a next_page_token.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,8 +26,10 @@ class AdapterHandlers(Handlers):
         wanted = request_fields.adapter_filter(request)
         query = ["adapters", wanted.facets, wanted.text]
         page = Page(request.page_size, request.page_token, query, start=("",))
-        found = await to_thread(self.catalog.adapters, wanted, *page.after, page.limit)
+        found, horizon = await to_thread(self.catalog.adapters, wanted, *page.after, page.limit)
         found, token = page.cut(found, lambda adapter: (adapter.name,))
+        if horizon and not token:
+            token = page.token((horizon,))
         return pb.ListAdaptersResponse(adapters=map(encode_adapter, found), next_page_token=token)
 
     @unary

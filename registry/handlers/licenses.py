@@ -56,7 +56,8 @@ class LicenseHandlers(Handlers):
             forbidden=await to_thread(self._forbidden, old, new),
             warnings=license_names.warnings(request.license, license),
         )
-        if not await to_thread(self.catalog.adapters, AdapterFilter.of(base_model=model), "", 1):
+        users, _ = await to_thread(self.catalog.adapters, AdapterFilter.of(base_model=model), "", 1)
+        if not users:
             reply.warnings.append("no version names this base model yet; check its name")
         if not request.validate_only:
             await to_thread(self.licenses.set_base_license, model, license, caller(context))

@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from lorafleet import Client, errors
+from lorafleet.registry import catalog_rows
 from lorafleet.v1 import registry_pb2 as pb
 from tests.support.fleet import RegistryThread
 
@@ -239,3 +240,14 @@ def test_filtered_pages_are_full_and_keep_to_their_filter(client, stub, folder):
     request.labels["odd"] = "0"
     with pytest.raises(grpc.RpcError, match="same filters"):
         stub.ListAdapters(request)
+
+
+def test_scan_that_is_cut_short_goes_on_in_the_next_page(client, stub, folder, monkeypatch):
+    monkeypatch.setattr(catalog_rows, "SCAN_LIMIT", 2)
+    for name in "aBcDeFg":
+        rare = {"rare": "1"} if name in "Deg" else {}
+        client.register(name, folder, labels={"all": "1"} | rare, description="".join(rare))
+    for filters in ({"text": "rare"}, {"labels": {"all": "1", "rare": "1"}}):
+        first = stub.ListAdapters(pb.ListAdaptersRequest(**filters))
+        assert (len(first.adapters), bool(first.next_page_token)) == (0, True)
+        assert [adapter.name for adapter in client.adapters(**filters)] == [*"Deg"]
