@@ -23,9 +23,10 @@ from lorafleet.sizes import MIB
 from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
 from lorafleet.worker_agent.streamer import Streamer, StreamerError
 
-_MAX_RANGE = int(os.environ.get("T_RANGE", 8)) * MIB
-_IN_FLIGHT = int(os.environ.get("T_FLIGHT", 128)) * MIB
-_MIN_RANGES = int(os.environ.get("T_MINR", 2))
+#: One request each. Smaller ranges cost the server more than they gain.
+_MAX_RANGE = 8 * MIB
+#: Enough to keep a fast link busy across 100 ms of latency.
+_IN_FLIGHT = 128 * MIB
 _PREPARE_STEP = MIB
 _PROGRESS_SECONDS = 0.25
 _MADV_POPULATE_WRITE = 23
@@ -165,8 +166,8 @@ class _Loader:
 
 
 def _ranges(size: int) -> list[range]:
-    """Whole chunks each, and several even for a small file, so that hashing can start early."""
-    step = max(1, -(-min(_MAX_RANGE, size // _MIN_RANGES) // CHUNK_SIZE)) * CHUNK_SIZE
+    """Whole chunks each, and two even for a small file, so that hashing can start early."""
+    step = max(1, -(-min(_MAX_RANGE, size // 2) // CHUNK_SIZE)) * CHUNK_SIZE
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
