@@ -1,11 +1,12 @@
 """Takes a submission from its files to a committed version."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lorafleet.catalog import Registration, StoredCopy
-from lorafleet.errors import IntegrityError
+from lorafleet.errors import IntegrityError, UnavailableError
 from lorafleet.registry import upload
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.content_store import ContentStore
@@ -32,10 +33,14 @@ class Registrar:
         self, submission: Submission, actor: str, pushed: Upload | None = None
     ) -> Registration:
         """Register the files at the submission's URI, or else a push, which this closes."""
-        work = self._threads.submit(self._register, submission, actor, pushed)
+        caller_left = threading.Event()
+        work = self._threads.submit(self._register, submission, actor, pushed, caller_left)
         if pushed:  # the thread may outlast a cancelled call
             work.add_done_callback(lambda _: pushed.close())
-        return await asyncio.wrap_future(work)
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            caller_left.set()
 
     async def collect_garbage(self, *, dry_run: bool) -> list[StoredCopy]:
         return await asyncio.wrap_future(self._threads.submit(self._store.collect, dry_run=dry_run))
@@ -43,7 +48,13 @@ class Registrar:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _register(self, submission: Submission, actor: str, pushed: Upload | None) -> Registration:
+    def _register(
+        self,
+        submission: Submission,
+        actor: str,
+        pushed: Upload | None,
+        caller_left: threading.Event,
+    ) -> Registration:
         # A retry is answered without reading the files, which may have changed or gone.
         if submission.request_id and (earlier := self._catalog.earlier_answer(submission)):
             return earlier
@@ -57,6 +68,8 @@ class Registrar:
         manifest = encode_manifest(files.manifest).SerializeToString()
 
         def commit(submission: Submission, at: Location) -> Registration:
+            if caller_left.is_set():  # whoever interrupted it does not expect an alias to move
+                raise UnavailableError("the call ended before its version was recorded")
             return self._catalog.register(submission, replace(files, location=at), manifest, actor)
 
         # Agents cannot stream from the Hub.

@@ -138,6 +138,8 @@ def _compose(content: bytes) -> Node | None:
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         what = ", ".join(filter(None, (error.context, error.problem)))
+        if error.problem_mark and {"\t", "\xa0"} & set(error.problem_mark.buffer or ""):
+            what += "; the file has tabs or no-break spaces, where YAML wants plain spaces"
         raise InvalidArgumentError(f"{where}this is not valid YAML ({what})") from None
     except yaml.YAMLError:
         raise InvalidArgumentError("this is not UTF-8 text; save it as UTF-8") from None

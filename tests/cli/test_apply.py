@@ -143,6 +143,7 @@ lora:
         (b"", "no `adapters` list"),
         (b"adapters:", "no `adapters` list"),
         (b"adapters:\n\t- name: a", "line 2: this is not valid YAML"),
+        (b"adapters:\n- name:\xc2\xa0a\n  uri: x", "no-break spaces"),
         (b"adapters: []\n---\nadapters: []", "single document"),
         (b"adapters: [{name: caf\xe9}]", "UTF-8"),
         (b"adapters: {name: a}", "expected a list"),

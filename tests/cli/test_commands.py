@@ -89,6 +89,8 @@ def test_options_are_read_from_the_environment(run, publish):
 
 
 def test_client_commands_need_only_the_base_install():
-    heavy = "torch", "sqlalchemy", "boto3", "numpy", "regex"
-    script = f"import sys, lorafleet.cli.app; print(*sys.modules.keys() & {heavy})"
+    heavy = "torch", "sqlalchemy", "boto3", "numpy", "regex", "blake3"
+    script = (
+        f"import sys, lorafleet.cli.app, lorafleet.pushing; print(*sys.modules.keys() & {heavy})"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

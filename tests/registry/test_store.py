@@ -8,6 +8,7 @@ import grpc
 import pytest
 
 from lorafleet import Client, errors
+from lorafleet.pushing import open_push
 from lorafleet.registry import copies, registrar
 from lorafleet.registry.content_store import ContentStore
 from lorafleet.scan import scan
@@ -16,6 +17,7 @@ from lorafleet.v1 import registry_pb2 as pb
 from tests.storage.hub import running_hub
 from tests.support.adapters import write_adapter
 from tests.support.fleet import RegistryThread
+from tests.support.waiting import wait_until
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -177,6 +179,28 @@ def test_interrupted_push_leaves_nothing(client, stub, store, folder, large):
     with pytest.raises(errors.ConflictError, match="changed while it was read"):
         client.push("sql", large, progress=lambda *_: (large / WEIGHTS).write_bytes(b"x"))
     assert (store.files(), client.events()) == ([], [])
+
+
+def test_push_interrupted_after_its_last_byte_leaves_nothing(
+    client, stub, store, folder, before_commit, monkeypatch
+):
+    written, ended = threading.Event(), threading.Event()
+    register = registrar.Registrar.register
+
+    async def tell_of_the_end(*arguments):
+        try:
+            return await register(*arguments)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(registrar.Registrar, "register", tell_of_the_end)
+    before_commit(lambda: (written.set(), ended.wait(30)))
+    with open_push(pb.RegisterAdapterRequest(name="sql"), folder, None) as push:
+        call = stub.PushAdapter.future(push.messages())
+        assert written.wait(30)
+        call.cancel()
+    wait_until(lambda: store.files() == [])
+    assert client.events() == []
 
 
 def test_pushing_again_repairs_a_damaged_copy(client, store, folder):
