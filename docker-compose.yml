@@ -71,6 +71,8 @@ services:
     environment:
       <<: *s3-client
       LORAFLEET_DATABASE: postgresql://lorafleet:lorafleet-dev@postgres/lorafleet
+      # Pushed files must go where the agents can read them.
+      LORAFLEET_STORE: s3://adapters/store
     ports: ["127.0.0.1:50051:50051"]
     depends_on:
       postgres: { condition: service_healthy }
