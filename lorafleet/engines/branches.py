@@ -10,21 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lorafleet.fit.layers import Geometry, Shape
 from lorafleet.manifest import ModuleKind
-
-Shape = tuple[int, ...]
 
 
 class Branch(ABC):
     """The side branch of one layer. It holds the layer's geometry, but not the layer."""
 
     kind: ClassVar[ModuleKind]
+    geometry: Geometry
     #: Why the layer cannot be adapted exactly, if it cannot.
     obstacle: str | None = None
-
-    @abstractmethod
-    def shapes(self, rank: int) -> tuple[Shape, Shape]:
-        """The shapes of an A and a B that fit the layer."""
 
     @abstractmethod
     def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
@@ -35,10 +31,7 @@ class LinearBranch(Branch):
     kind = ModuleKind.LINEAR
 
     def __init__(self, inputs: int, outputs: int) -> None:
-        self._inputs, self._outputs = inputs, outputs
-
-    def shapes(self, rank: int) -> tuple[Shape, Shape]:
-        return (rank, self._inputs), (self._outputs, rank)
+        self.geometry = Geometry(inputs, outputs)
 
     def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
         device = x.device
@@ -52,8 +45,9 @@ class ConvBranch(Branch):
     kind = ModuleKind.CONV
 
     def __init__(self, layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> None:
-        self._inputs, self._outputs = layer.in_channels, layer.out_channels
-        self._kernel, self._groups = layer.kernel_size, layer.groups
+        self.geometry = Geometry(
+            layer.in_channels, layer.out_channels, layer.kernel_size, layer.groups
+        )
         self._stride, self._dilation = layer.stride, layer.dilation
         self._padding, self._padding_mode = layer.padding, layer.padding_mode
         self._edges = layer._reversed_padding_repeated_twice
@@ -61,17 +55,9 @@ class ConvBranch(Branch):
             1: (nn.Conv1d, functional.conv1d),
             2: (nn.Conv2d, functional.conv2d),
             3: (nn.Conv3d, functional.conv3d),
-        }[len(self._kernel)]
+        }[len(layer.kernel_size)]
         if type(layer).forward is not plain.forward:
             self.obstacle = "has a forward method of its own, which a side branch cannot follow"
-
-    def shapes(self, rank: int) -> tuple[Shape, Shape]:
-        pointwise = (1,) * len(self._kernel)
-        b_inputs = -(-rank // self._groups)
-        return (
-            (b_inputs * self._groups, self._inputs, *self._kernel),
-            (self._outputs, b_inputs, *pointwise),
-        )
 
     def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
         x, a, b = (_cast(tensor, x.device, dtype) for tensor in (x, a, b))
@@ -79,14 +65,14 @@ class ConvBranch(Branch):
         if self._padding_mode != "zeros":
             x, padding = functional.pad(x, self._edges, self._padding_mode), 0
         low = self._convolve(x, a, None, self._stride, padding, self._dilation)
-        return self._convolve(low, b, groups=self._groups).mul_(scale)
+        return self._convolve(low, b, groups=self.geometry.groups).mul_(scale)
 
 
 class EmbeddingBranch(Branch):
     kind = ModuleKind.EMBEDDING
 
     def __init__(self, layer: nn.Embedding) -> None:
-        self._tokens, self._width = layer.num_embeddings, layer.embedding_dim
+        self.geometry = Geometry(layer.num_embeddings, layer.embedding_dim)
         # Gemma's and BART's embeddings multiply their output by this.
         factor: float | Tensor | None = getattr(layer, "embed_scale", None)
         if isinstance(factor, float | int):
@@ -96,9 +82,6 @@ class EmbeddingBranch(Branch):
             self.obstacle = "has a max_norm, which rewrites the rows that it looks up"
         elif type(layer).forward is not nn.Embedding.forward and factor is None:
             self.obstacle = "has a forward method of its own, which a side branch cannot follow"
-
-    def shapes(self, rank: int) -> tuple[Shape, Shape]:
-        return (rank, self._tokens), (self._width, rank)
 
     def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
         # Rows first: A is as long as the vocabulary, too much to convert for each call.

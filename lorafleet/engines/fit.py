@@ -1,85 +1,80 @@
-"""Checks that every module of an adapter has a layer of the model that it fits."""
+"""Remembers how each version's modules map onto the layers that a runtime has hooked."""
 
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from difflib import get_close_matches
+from dataclasses import replace
+from functools import lru_cache
 
 from torch import nn
 
-from lorafleet.engines.branches import Branch, branch_for
-from lorafleet.errors import ModelMismatchError
+from lorafleet.fit.copies import check_copies
+from lorafleet.fit.layers import Layer
+from lorafleet.fit.live import LiveModel
+from lorafleet.fit.matching import Matcher, ModuleShape
+from lorafleet.formats.header import read_header
 from lorafleet.lease import Lease
-from lorafleet.refs import quoted
-from lorafleet.weights import LoraModule
+from lorafleet.manifest import WEIGHTS_FILE, TensorSpec
 
-# These hand their layers' weights to one fused kernel, so a side branch would never run.
-_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A module of the model, as an adapter would find it."""
-
-    name: str
-    layer: nn.Module
-    branch: Branch | None
-    #: Why the layer cannot be adapted exactly although it has a branch, if that is so.
-    obstacle: str | None
+_REMEMBERED_FITS = 16384
+_UNHOOKED = Layer(
+    "a new layer",
+    obstacle="was put into the model after the LoraRuntime was made, so it needs a new runtime",
+)
 
 
-def find_targets(model: nn.Module) -> dict[str, Target]:
-    modules = dict(model.named_modules())
-    mounts = Counter(child for parent in modules.values() for child in parent._modules.values())
-    targets = {}
-    for name, layer in modules.items():
-        parent = modules[name.rpartition(".")[0]]
-        branch = branch_for(layer)
-        obstacle = branch.obstacle if branch else None
-        if isinstance(parent, _FUSED):
-            obstacle = f"is part of a {type(parent).__name__}, which reads its weight directly"
-        elif mounts[layer] > 1:
-            obstacle = "serves under several names, and cannot be adapted under one alone"
-        targets[name] = Target(name, layer, branch, obstacle)
-    return targets
+class Fits:
+    """Checks each digest against the model once. It has no lock: at worst, two threads do."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._live = LiveModel(model)
+        self.targets = self._live.targets
+        self._matcher = Matcher(self._live.architecture)
+        self._renames: OrderedDict[str, Mapping[str, str]] = OrderedDict()
+
+    def renames(self, lease: Lease) -> Mapping[str, str]:
+        """The lease's name for each layer that it spells otherwise, or `ModelMismatchError`."""
+        renames = self._renames.get(lease.digest)
+        if renames is None:
+            renames = self._renames[lease.digest] = self._check(lease)
+            if len(self._renames) > _REMEMBERED_FITS:
+                self._renames.popitem(last=False)
+        return renames
+
+    def _check(self, lease: Lease) -> Mapping[str, str]:
+        adapter = f"{lease.name}:{lease.version}"
+        modules = [
+            ModuleShape(name, module.kind, tuple(module.a.shape), tuple(module.b.shape))
+            for name, module in lease.modules.items()
+        ]
+        layers = self._present_matcher().match(modules, lease.dialect, adapter)
+        if copies := _base_copies(lease):
+            check_copies(copies, lease.path / WEIGHTS_FILE, layers, self._live.compare, adapter)
+        return _shared(tuple((layer, name) for name, layer in layers.items() if layer != name))
+
+    def _present_matcher(self) -> Matcher:
+        """The matcher, less any layer that has been replaced or removed since it was made."""
+        known = self._live.architecture
+        layers = {
+            name: known.layers[name]
+            if name in self.targets and self.targets[name].layer is layer
+            else _UNHOOKED
+            for name, layer in self._model.named_modules()
+        }
+        return self._matcher if layers == known.layers else Matcher(replace(known, layers=layers))
 
 
-def check_fit(lease: Lease, model: nn.Module, targets: Mapping[str, Target]) -> None:
-    """Raise `ModelMismatchError` unless all of the lease's modules can be applied exactly."""
-    live = dict(model.named_modules())
-    faults = {
-        name: fault
-        for name, module in lease.modules.items()
-        if (fault := _fault(module, targets.get(name), live.get(name)))
-    }
-    if not faults:
-        return
-    name, fault = next(iter(faults.items()))
-    if name not in live:
-        adaptable = [target.name for target in targets.values() if target.branch]
-        fault += "".join(f" (the nearest is {n!r})" for n in get_close_matches(name, adaptable, 1))
-    raise ModelMismatchError(
-        f"{lease.name}:{lease.version} does not fit this {type(model).__name__} in {len(faults)} "
-        f"of its {len(lease.modules)} modules: {quoted(name)} {fault}. Nothing was applied; "
-        "check that the adapter was trained on this model"
-    )
+def _base_copies(lease: Lease) -> list[TensorSpec]:
+    """They are the tensors of the file that a lease leaves out."""
+    if lease.dialect != "peft":
+        return []
+    weights = lease.path / WEIGHTS_FILE
+    with weights.open("rb") as file:
+        header = read_header(file.read, weights.stat().st_size)
+    return [tensor for key, tensor in header.tensors.items() if key not in lease.tensors]
 
 
-def _fault(module: LoraModule, target: Target | None, layer: nn.Module | None) -> str | None:
-    if layer is None:
-        return "is not in the model"
-    if target is None or target.layer is not layer:
-        return "was put into the model after the LoraRuntime was made, so it needs a new runtime"
-    if target.branch is None or target.branch.kind != module.kind:
-        return (
-            f"is made for a layer of kind {module.kind}, but the model has {type(layer).__name__}"
-        )
-    if target.obstacle:
-        return target.obstacle
-    a, b = target.branch.shapes(rank=len(module.a))
-    if (module.a.shape, module.b.shape) != (a, b):
-        return (
-            f"has A {list(module.a.shape)} and B {list(module.b.shape)}, "
-            f"but the layer takes {list(a)} and {list(b)}"
-        )
-    return None
+@lru_cache(maxsize=64)
+def _shared(renames: tuple[tuple[str, str], ...]) -> Mapping[str, str]:
+    # Thousands of adapters come from a few recipes, and need not keep a table each.
+    return dict(renames)

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lorafleet.engines.branches import Branch
-from lorafleet.engines.fit import Target
 from lorafleet.errors import PreconditionError
+from lorafleet.fit.live import Target
 from lorafleet.weights import LoraModule
 
-#: The adapters to apply, in order: each one's modules by name, and its strength.
-Applied = Sequence[tuple[Mapping[str, LoraModule], float]]
+#: The adapters to apply, in order: each one's modules by name, its names for the layers that it
+#: spells otherwise than the model does, and its strength.
+Applied = Sequence[tuple[Mapping[str, LoraModule], Mapping[str, str], float]]
 
 
 class Switch:
@@ -77,8 +78,8 @@ class _Hook:
         self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
     ) -> Tensor:
         total = output
-        for modules, strength in self._switch.applied:
-            if module := modules.get(self._name):
+        for modules, renames, strength in self._switch.applied:
+            if module := modules.get(renames.get(self._name, self._name)):
                 x = args[0] if args else next(iter(kwargs.values()))
                 # As in PEFT, a half-precision layer's branches are summed in float32.
                 dtype = torch.float64 if output.dtype is torch.float64 else torch.float32

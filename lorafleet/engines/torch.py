@@ -1,19 +1,16 @@
 """Serves leased adapters on a torch model, as side branches."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
-from lorafleet.engines.fit import check_fit, find_targets
+from lorafleet.engines.fit import Fits
 from lorafleet.engines.request import LoraRequest, read_request
 from lorafleet.engines.switch import switch_of
 from lorafleet.errors import PreconditionError
-from lorafleet.lease import Lease, LeaseStack
-
-_REMEMBERED_FITS = 16384
+from lorafleet.lease import LeaseStack
 
 
 class LoraRuntime:
@@ -32,10 +29,9 @@ class LoraRuntime:
             )
         self.model = model
         self._agent = agent
-        self._targets = find_targets(model)
-        self._fitting: OrderedDict[str, None] = OrderedDict()
+        self._fits = Fits(model)
         self._switch = switch_of(model)
-        self._switch.wire(self._targets.values())
+        self._switch.wire(self._fits.targets.values())
 
     @contextmanager
     def use(
@@ -50,21 +46,14 @@ class LoraRuntime:
         stack = read_request(selection)
         self._switch.refuse_reentry()  # now, for the fetch might wait for the outer block's lease
         with self._agent.acquire_stack(stack, timeout) if stack else LeaseStack(()) as leases:
-            for lease in leases:
-                self._check_fit_once(lease)
+            fitted = [
+                (lease.modules, self._fits.renames(lease), lease.strength) for lease in leases
+            ]
             # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
             with self._switch.holding(
-                [(lease.modules, lease.strength) for lease in leases if lease.strength != 0]
+                [(modules, renames, strength) for modules, renames, strength in fitted if strength]
             ):
                 yield leases
-
-    def _check_fit_once(self, lease: Lease) -> None:
-        # No lock: at worst, two threads check the same digest.
-        if lease.digest not in self._fitting:
-            check_fit(lease, self.model, self._targets)
-            self._fitting[lease.digest] = None
-            if len(self._fitting) > _REMEMBERED_FITS:
-                self._fitting.popitem(last=False)
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -1,0 +1,66 @@
+"""The model that an agent's adapters must fit."""
+
+import os
+from pathlib import Path
+
+from lorafleet.fit.copies import Compare, check_copies
+from lorafleet.fit.layers import Architecture
+from lorafleet.fit.matching import Matcher, module_shapes
+from lorafleet.fit.model_names import names_agree
+from lorafleet.fit.sources import open_checkpoint
+from lorafleet.manifest import Layout
+from lorafleet.refs import quoted
+
+
+class BaseModel:
+    """Made by `open_base_model`, and safe to share between threads.
+
+    What its methods say reaches those who select adapters, so it never includes `name`.
+    """
+
+    def __init__(self, name: str, architecture: Architecture, compare: Compare) -> None:
+        #: The id, path or URI exactly as it was given, or a live model's `name_or_path`, or "".
+        self.name = name
+        self._matcher = Matcher(architecture)
+        self._compare = compare
+
+    def check(self, layout: Layout, adapter: str = "the adapter") -> None:
+        """Raise `ModelMismatchError`, which names `adapter`, unless every module fits. No I/O."""
+        self._matcher.match(module_shapes(layout), layout.dialect, adapter)
+
+    def name_warning(self, adapter_base_model: str) -> str | None:
+        """A warning, if the adapter says that it was trained on a model of another name."""
+        is_place = adapter_base_model.startswith((".", "~", "/")) or ":" in adapter_base_model
+        if not self.name or not adapter_base_model or is_place:
+            return None
+        if names_agree(self.name, adapter_base_model):
+            return None
+        return (
+            f"the adapter was trained on {quoted(adapter_base_model)}, and the base model has "
+            "another name; it is served if its shapes fit, so check that its results are good"
+        )
+
+    def check_copies(
+        self, layout: Layout, weights_file: Path, adapter: str = "the adapter"
+    ) -> None:
+        """Raise `ModelMismatchError` if a saved copy of a base weight differs from the base's.
+
+        It blocks while it reads both, and raises `UnavailableError` if the base cannot be read.
+        """
+        if layout.base_copies:
+            layers = self._matcher.match(module_shapes(layout), layout.dialect, adapter)
+            check_copies(layout.base_copies, weights_file, layers, self._compare, adapter)
+
+
+def open_base_model(source: str | os.PathLike[str] | object) -> BaseModel:
+    """Learn the layers of a Hub id, a path, a URI, a torch module or a diffusers pipeline.
+
+    Of a checkpoint, only the headers and the config are read.
+    """
+    if isinstance(source, str | os.PathLike):
+        checkpoint = open_checkpoint(source)
+        return BaseModel(os.fspath(source), checkpoint.architecture, checkpoint.compare)
+    from lorafleet.fit.live import LiveModel  # It imports torch.
+
+    live = LiveModel(source)
+    return BaseModel(live.name, live.architecture, live.compare)

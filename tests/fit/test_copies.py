@@ -1,0 +1,90 @@
+"""A saved copy of a base weight is dropped only if it is the base model's."""
+
+import copy
+
+import pytest
+import torch
+
+from lorafleet.engines.torch import LoraRuntime
+from lorafleet.errors import ModelMismatchError, UnavailableError
+from lorafleet.fit import open_base_model
+from lorafleet.manifest import WEIGHTS_FILE
+from lorafleet.wire.manifests import decode_layout, encode_layout
+from tests.fit.models import causal, peft_adapter
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+
+
+def with_copies(model, folder):
+    layout = peft_adapter(model, folder, ["embed_tokens", "lm_head"], copies=True)
+    return layout, folder / WEIGHTS_FILE
+
+
+def retrained(model, by=0.01):
+    changed = copy.deepcopy(model)
+    changed.lm_head.weight.data[63, 31] += by
+    return changed
+
+
+def test_copies_reach_an_agent_apart_from_the_served_tensors(tmp_path):
+    layout, _ = with_copies(causal(), tmp_path)
+    assert len(layout.base_copies) == 2
+    assert not set(layout.base_copies) & set(layout.tensors)
+    assert decode_layout(encode_layout(layout)) == layout
+
+
+@pytest.mark.parametrize(
+    ("served", "trained"),
+    [(F32, [BF16]), (F32, [F16]), (F32, [BF16, F32]), (BF16, [F32]), (BF16, [F16]), (F16, [BF16])],
+    ids=str,
+)
+def test_a_cast_is_no_difference_but_one_changed_value_is(served, trained, open_base, tmp_path):
+    model = causal()
+    base = open_base(copy.deepcopy(model).to(served))
+    for dtype in trained:
+        model.to(dtype)
+
+    base.check_copies(*with_copies(model, tmp_path / "same"))
+    with pytest.raises(
+        ModelMismatchError,
+        match=r"lm_head\.base_layer\.weight', that has other values.*save_embedding_layers=False",
+    ):
+        base.check_copies(*with_copies(retrained(model), tmp_path / "changed"))
+
+
+def test_full_precision_gets_no_allowance_for_rounding(open_base, tmp_path):
+    model = causal()
+    with pytest.raises(ModelMismatchError, match="other values"):
+        open_base(model).check_copies(*with_copies(retrained(model, 1e-6), tmp_path / "changed"))
+
+
+def test_resized_vocabulary_is_refused_by_shape_alone(open_base, tmp_path):
+    layout, _ = with_copies(causal(vocab_size=66), tmp_path / "resized")
+    with pytest.raises(ModelMismatchError, match=r"B \[66, 2\].*\[64, 2\]"):
+        open_base(causal()).check(layout)
+
+
+def test_checkpoint_is_read_once_for_a_copy_and_its_loss_names_no_path(tmp_path):
+    model = causal()
+    model.save_pretrained(tmp_path / "base")
+    base = open_base_model(tmp_path / "base")
+    base.check_copies(*with_copies(model, tmp_path / "first"))
+    (tmp_path / "base/model.safetensors").unlink()
+
+    base.check_copies(*with_copies(model, tmp_path / "second"))
+    with pytest.raises(UnavailableError, match=r"^[^/]*lm_head[^/]*$"):
+        base.check_copies(*with_copies(retrained(model), tmp_path / "third"))
+
+
+def test_runtime_serves_only_the_adapter_whose_copies_are_its_models(agent, client, tmp_path):
+    model = causal()
+    for name, trained in (("same", model), ("changed", retrained(model))):
+        client.register(name, with_copies(trained, tmp_path / name)[1])
+    runtime = LoraRuntime(model, agent)
+
+    with runtime.use("same") as (lease,):
+        assert set(lease.modules) == {"lm_head", "model.embed_tokens"}
+    with pytest.raises(ModelMismatchError, match="changed:1 holds a copy"), runtime.use("changed"):
+        pass
