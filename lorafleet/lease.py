@@ -13,6 +13,7 @@ from lorafleet.errors import PreconditionError
 if TYPE_CHECKING:
     import torch
 
+    from lorafleet.manifest import Layout
     from lorafleet.weights import LoraModule, Weights
 
 
@@ -57,9 +58,9 @@ class Lease:
         return dict(self._weights.modules)
 
     @property
-    def dialect(self) -> str:
-        """The convention by which `modules` are named, such as `peft`."""
-        return self._weights.dialect
+    def layout(self) -> Layout:
+        """The file's dialect, and where each of its tensors lies."""
+        return self._weights.layout
 
     @cached_property
     def _weights(self) -> Weights:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 #: The names of a version's files in a lease's folder, whatever they were called at the source.
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -25,8 +26,8 @@ class ModuleKind(StrEnum):
     EMBEDDING = "embedding"
 
 
-@dataclass(frozen=True, slots=True)
-class TensorSpec:
+# These two are tuples because each miss makes hundreds, and a frozen dataclass is slow to make.
+class TensorSpec(NamedTuple):
     """Where a tensor lies in the weights file. `offset` counts from the file's first byte."""
 
     key: str
@@ -36,8 +37,7 @@ class TensorSpec:
     size_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class ModuleSpec:
+class ModuleSpec(NamedTuple):
     """One adapted module. Its weight changes by `strength * scale * (B @ A)`."""
 
     name: str

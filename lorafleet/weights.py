@@ -31,7 +31,7 @@ class Weights:
 
     def __init__(self, block: torch.Tensor, offsets: Mapping[str, int], layout: Layout) -> None:
         self.block = block
-        self.dialect = layout.dialect
+        self.layout = layout
         with torch.inference_mode(False):
             self.tensors = _views(block, offsets, layout)
             self.modules = {spec.name: _module(spec, self.tensors) for spec in layout.modules}

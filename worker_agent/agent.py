@@ -19,6 +19,7 @@ from lorafleet.errors import (
     PreconditionError,
     UnavailableError,
 )
+from lorafleet.fit import open_base_model
 from lorafleet.fleet import Worker
 from lorafleet.lease import Lease, Selection
 from lorafleet.refs import check_fleet_name
@@ -49,6 +50,8 @@ class Agent(LeaseSource):
         registry: HOST:PORT, or several with commas. By default `LORAFLEET_REGISTRY`.
         name: The worker's name, unique in the fleet. By default the machine's and the device's.
         pool: The group of workers that it belongs to.
+        base_model: A Hub id, path, URI, torch module or diffusers pipeline. Adapters that do not
+            fit it are refused.
         device: `auto`, `cpu` or `cuda:N`.
         device_memory: The device tier's budget; 4 GiB by default, and never above the host's.
         host_memory: The host tier's budget; by default twice the device's.
@@ -66,6 +69,7 @@ class Agent(LeaseSource):
         *,
         name: str | None = None,
         pool: str = "default",
+        base_model: str | os.PathLike[str] | object | None = None,
         device: str = "auto",
         device_memory: int | str | None = None,
         host_memory: int | str | None = None,
@@ -86,6 +90,7 @@ class Agent(LeaseSource):
         unpinned = None if unpinned_memory is None else parse_size(unpinned_memory)
         streamer.library_path()
         tier_device = open_device(str(device))
+        base = None if base_model is None else open_base_model(base_model)
         hostname = sockets.gethostname()
         if name is None:
             name = re.sub(r"[^A-Za-z0-9.-]", "", f"{hostname}-{tier_device.name}")
@@ -102,7 +107,12 @@ class Agent(LeaseSource):
             parts.callback(catalog.close)
             downloader = Downloader(host, max_loads, stall_timeout)
             fetcher = Fetcher(
-                host, tier_device, downloader, lambda d: subscription.manifest(d), stall_timeout
+                host,
+                tier_device,
+                downloader,
+                lambda d: subscription.manifest(d),
+                base,
+                stall_timeout,
             )
             cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads)
             parts.callback(cache.close)

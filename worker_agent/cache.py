@@ -14,7 +14,7 @@ from functools import partial
 from itertools import count
 
 from lorafleet.catalog import Version
-from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError
+from lorafleet.errors import DeadlineError, LorafleetError, ModelMismatchError, UnavailableError
 from lorafleet.worker_agent import room_errors
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.devices import Device
@@ -96,12 +96,15 @@ class Cache:
                 return
             for slot, damage in damaged:
                 self.contents.distrust(slot, damage)
-            for slot in map(self.contents.slot_for, claim.named):
+            slots = [self.contents.slot_for(version) for version in claim.named]
+            for slot in slots:
                 slot.waiting[claim] = None
                 if claim.priority is not Priority.REQUEST:  # a later order overrides an evict
                     slot.is_doomed = False
             if self._is_closed:
                 self._fail(claim, UnavailableError("the agent is closed"))
+            elif misfits := [slot for slot in slots if slot.is_misfit]:
+                self._fail(claim, ModelMismatchError(misfits[0].error))
             elif self._check_fits(claim):
                 self._count_priority(claim)
                 self._advance(claim)
@@ -303,6 +306,7 @@ class Cache:
                     self._spares.downloaded(outcome.size)
             else:
                 slot.failures, slot.error = load.failures, str(outcome)
+                slot.is_misfit = isinstance(outcome, ModelMismatchError)
             self._wake(slot, None if isinstance(outcome, HostCopy) else outcome)
             self._let_go(slot, device=False)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from lorafleet.catalog import Version
 from lorafleet.errors import LorafleetError, NoRoomError, UnusableFileError
+from lorafleet.fit import BaseModel
 from lorafleet.hashing import chunks_match
 from lorafleet.manifest import WEIGHTS_FILE, Chunks, Layout, Manifest
 from lorafleet.scan import scan
@@ -59,18 +60,24 @@ class Fetcher:
         device: Device,
         downloader: Downloader,
         ask_registry: Callable[[str], Manifest | None],
+        base_model: BaseModel | None,
         peer_timeout: float,
     ) -> None:
         self._host = host
         self._device = device
         self._downloader = downloader
         self._ask_registry = ask_registry
+        self._base_model = base_model
         self._peer_timeout = peer_timeout
 
     def fetch(self, attempt: Attempt) -> HostCopy:
         try:
             self._host.mend()
             manifest = cache(lambda: self._manifest(attempt))
+            if base := self._base_model:  # before any weights move
+                base.check(manifest().layout)
+                if warning := base.name_warning(attempt.version.base_model):
+                    log.warning("%s: %s", attempt.version.ref, warning)
             rejected: set[Path] = set()
             give_up_on_peer = time.monotonic() + self._peer_timeout
             while True:
@@ -152,6 +159,8 @@ class Fetcher:
         *,
         downloaded: bool,
     ) -> HostCopy:
+        if self._base_model:
+            self._base_model.check_copies(manifest.layout, file)
         folder = self._host.publish(file, attempt.version.digest, manifest.config)
         undo.pop_all()
         weights, size = str(folder / WEIGHTS_FILE), manifest.chunks.file_size

@@ -92,6 +92,8 @@ class Slot:
     leases: int = 0
     failures: int = 0
     error: str = ""
+    #: `error` says that it does not fit the base model, which no retry can change.
+    is_misfit: bool = False
     #: To be dropped from both tiers as soon as nothing holds it.
     is_doomed: bool = False
     #: Its last name has left the catalog.

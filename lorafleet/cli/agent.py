@@ -17,6 +17,9 @@ def agent(
         str | None, setting("NAME", "ID", "The worker's name; by default HOSTNAME-DEVICE.")
     ] = None,
     pool: Annotated[str, setting("POOL", "NAME", "The worker's group.")] = "default",
+    base_model: Annotated[
+        str | None, setting("BASE_MODEL", "ID_OR_PATH", "Refuse adapters that do not fit it.")
+    ] = None,
     device: Annotated[str, setting("DEVICE", "auto|cpu|cuda:N", "Where to cache.")] = "auto",
     device_memory: Annotated[
         str | None, setting("DEVICE_MEMORY", "SIZE", "The device tier's budget; 4GiB by default.")
@@ -50,6 +53,7 @@ def agent(
             registry,
             name=name,
             pool=pool,
+            base_model=base_model,
             device=device,
             device_memory=device_memory,
             host_memory=host_memory,

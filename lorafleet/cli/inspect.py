@@ -57,7 +57,7 @@ def _report(adapter: "ScannedAdapter") -> dict[str, object]:
         "license": adapter.license,
         "trigger_words": adapter.trigger_words,
         "warnings": adapter.warnings,
-        "modules": layout.modules,
+        "modules": [module._asdict() for module in layout.modules],
     }
 
 

@@ -10,10 +10,9 @@ from torch import nn
 from lorafleet.fit.copies import check_copies
 from lorafleet.fit.layers import Layer
 from lorafleet.fit.live import LiveModel
-from lorafleet.fit.matching import Matcher, ModuleShape
-from lorafleet.formats.header import read_header
+from lorafleet.fit.matching import Matcher, module_shapes
 from lorafleet.lease import Lease
-from lorafleet.manifest import WEIGHTS_FILE, TensorSpec
+from lorafleet.manifest import WEIGHTS_FILE
 
 _REMEMBERED_FITS = 16384
 _UNHOOKED = Layer(
@@ -43,12 +42,9 @@ class Fits:
 
     def _check(self, lease: Lease) -> Mapping[str, str]:
         adapter = f"{lease.name}:{lease.version}"
-        modules = [
-            ModuleShape(name, module.kind, tuple(module.a.shape), tuple(module.b.shape))
-            for name, module in lease.modules.items()
-        ]
-        layers = self._present_matcher().match(modules, lease.dialect, adapter)
-        if copies := _base_copies(lease):
+        layout = lease.layout
+        layers = self._present_matcher().match(module_shapes(layout), layout.dialect, adapter)
+        if copies := layout.base_copies:
             check_copies(copies, lease.path / WEIGHTS_FILE, layers, self._live.compare, adapter)
         return _shared(tuple((layer, name) for name, layer in layers.items() if layer != name))
 
@@ -62,16 +58,6 @@ class Fits:
             for name, layer in self._model.named_modules()
         }
         return self._matcher if layers == known.layers else Matcher(replace(known, layers=layers))
-
-
-def _base_copies(lease: Lease) -> list[TensorSpec]:
-    """They are the tensors of the file that a lease leaves out."""
-    if lease.dialect != "peft":
-        return []
-    weights = lease.path / WEIGHTS_FILE
-    with weights.open("rb") as file:
-        header = read_header(file.read, weights.stat().st_size)
-    return [tensor for key, tensor in header.tensors.items() if key not in lease.tensors]
 
 
 @lru_cache(maxsize=64)

@@ -58,4 +58,4 @@ def decode_layout(message: pb.Layout) -> Layout:
 
 
 def _decode_tensor(t: pb.TensorSpec) -> TensorSpec:
-    return TensorSpec(t.key, t.dtype, tuple(t.shape), t.offset, t.size_bytes)
+    return TensorSpec(t.key, t.dtype, tuple(t.shape[:]), t.offset, t.size_bytes)

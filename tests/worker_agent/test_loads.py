@@ -3,6 +3,7 @@
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from lorafleet.errors import (
     UnavailableError,
 )
 from lorafleet.worker_agent import loaders as loader_pool
+from tests.support.adapters import write_adapter
 from tests.support.environment import ACCESS_KEY, SECRET_KEY
 from tests.support.leases import WEIGHTS, assert_serves, loaders, slots, use, weights_files
 from tests.support.waiting import wait_until
@@ -232,3 +234,15 @@ def test_streamer_runs_in_the_loader_alone_and_without_torch(agent, publish_s3):
     assert "libstreamers3.so" in libraries
     assert "libtorch" not in libraries
     assert not any("libstreamer" in mapping.path for mapping in psutil.Process().memory_maps())
+
+
+def test_worker_that_cannot_reach_the_store_says_so(agent, client, inventory, tmp_path):
+    version = client.push("a", write_adapter(tmp_path / "a")).version
+    folder = Path(version.uri).parent
+    folder.rename(tmp_path / "on another machine")
+    with pytest.raises(IntegrityError, match="on a disk that this worker cannot reach"):
+        agent.acquire("a")
+    assert "cannot reach" in inventory(agent)["a"].error
+    (tmp_path / "on another machine").rename(folder)
+    with agent.acquire("a") as lease:
+        assert_serves(lease, version, tmp_path / "a" / WEIGHTS)
