@@ -8,8 +8,10 @@ from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import grpc
+from sqlalchemy.exc import SQLAlchemyError
 
 from lorafleet.errors import LorafleetError
+from lorafleet.registry.database import driver_message
 from lorafleet.wire.channels import USER_HEADER
 from lorafleet.wire.errors import encode_error
 
@@ -26,6 +28,9 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except LorafleetError as error:
+        # Polling notices only failed reads, so a full or read-only database shows here alone.
+        if isinstance(error.__cause__, SQLAlchemyError):
+            log.error("the database failed a call: %s", driver_message(error))
         await _abort(context, error)
     except Exception:
         if context.done():  # the caller has gone, and a write to it failed

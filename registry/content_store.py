@@ -1,7 +1,6 @@
 """The store: the registry's own copies of adapters' files, one for each digest."""
 
 import logging
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -15,13 +14,15 @@ from lorafleet.registry import copies
 from lorafleet.registry.database import Database
 from lorafleet.scan import ScannedAdapter
 from lorafleet.storage import Location, Scheme, Storage, parse_location
+from lorafleet.storage.local import without_links
 
 log = logging.getLogger(__name__)
 
 
 class ContentStore:
     def __init__(self, uri: str, database: Database) -> None:
-        self.root = _without_links(parse_location(uri))
+        # Parsed again, since a link can lead to a path that no version's URI could hold.
+        self.root = parse_location(str(without_links(parse_location(uri))))
         if self.root.scheme is Scheme.HF:
             raise InvalidArgumentError(
                 "the store cannot be on the Hub; give an s3:// URI or a path"
@@ -31,7 +32,7 @@ class ContentStore:
 
     def canonical(self, location: Location) -> Location:
         """A link into the store is followed, so that `collect` sees what refers to a copy."""
-        real = _without_links(location)
+        real = without_links(location)
         return real if real.is_within(self.root) else location
 
     def planned(self, digest: str) -> Location:
@@ -114,10 +115,6 @@ class ContentStore:
     def _remove(self, uri: str) -> None:
         self._storage.remove(parse_location(uri).parent, [WEIGHTS_FILE, CONFIG_FILE])
         self._ledger.mark_removed(uri)
-
-
-def _without_links(location: Location) -> Location:
-    return parse_location(os.path.realpath(str(location))) if location.is_local else location
 
 
 def _changed(location: Location) -> ConflictError:

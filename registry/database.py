@@ -13,6 +13,13 @@ from lorafleet.errors import InvalidArgumentError, UnavailableError
 
 POOL_SIZE = 8
 
+_OUTAGES = (
+    sa.exc.OperationalError,
+    sa.exc.InterfaceError,
+    sa.exc.TimeoutError,
+    sa.exc.InternalError,  # how Postgres refuses a write once a failover has made it a standby
+)
+
 
 class Database:
     def __init__(self, url: str) -> None:
@@ -63,7 +70,7 @@ def _transaction(engine: sa.Engine) -> Iterator[sa.Connection]:
     try:
         with engine.begin() as connection:
             yield connection
-    except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+    except _OUTAGES as error:
         # The driver's message names hosts and users. It is for the operator, not for callers.
         raise UnavailableError("the registry's database is unavailable; try again") from error
 

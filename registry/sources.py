@@ -1,10 +1,10 @@
 """Which locations the registry may read for its callers."""
 
-import os
 from collections.abc import Sequence
 
 from lorafleet.errors import AccessDeniedError
 from lorafleet.storage import Location, parse_location
+from lorafleet.storage.local import without_links
 
 
 class SourceRules:
@@ -15,12 +15,13 @@ class SourceRules:
     """
 
     def __init__(self, allowed: Sequence[str], loopback_only: bool) -> None:
-        self._allowed = [_as_folder(parse_location(source)) for source in allowed]
+        self._allowed = [without_links(parse_location(source)) for source in allowed]
         self._loopback_only = loopback_only
 
     def permit(self, location: Location) -> None:
         if self._allowed:
-            if not _as_folder(location).startswith(tuple(self._allowed)):
+            real = without_links(location)
+            if not any(_covers(allowed, real) for allowed in self._allowed):
                 raise AccessDeniedError(
                     f"the registry may not read {location}; "
                     "use a source that its --allow-source options name"
@@ -28,11 +29,9 @@ class SourceRules:
         elif location.is_local and not self._loopback_only:
             raise AccessDeniedError(
                 "this registry listens beyond loopback, so it reads no local path; "
-                "use an s3:// URI, or start it with --allow-source FOLDER"
+                "use `lorafleet push` or an s3:// URI, or start it with --allow-source FOLDER"
             )
 
 
-def _as_folder(location: Location) -> str:
-    """With links followed, and a closing slash, so that `a/1` does not cover `a/10`."""
-    text = os.path.realpath(str(location)) if location.is_local else str(location)
-    return text.rstrip("/") + "/"
+def _covers(allowed: Location, location: Location) -> bool:
+    return location.is_within(allowed) and allowed.revision in ("", location.revision)

@@ -47,7 +47,8 @@ def serve(
         folder = _data_folder(data_dir)
         url = database or sqlite_url(_created(folder) / "registry.db")
         store_uri = absolute_uri(store or folder / "store")
-        service = serving(listen, url, store_uri, allow_source or (), event_retention=retention)
+        allowed = [absolute_uri(source) for source in allow_source or ()]
+        service = serving(listen, url, store_uri, allowed, event_retention=retention)
         asyncio.run(_until_signalled(service))
 
 

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lorafleet.errors import (
@@ -82,6 +83,12 @@ class LocalBackend:
                     os.unlink(str(folder / name))
         with suppress(OSError):  # it is gone, or holds someone else's file
             os.rmdir(str(folder))
+
+
+def without_links(location: Location) -> Location:
+    if not location.is_local:
+        return location
+    return replace(location, key=os.path.realpath(str(location)).lstrip("/"))
 
 
 def _sync(path: Path) -> None:

@@ -1,4 +1,5 @@
 import logging
+import re
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +15,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from sqlalchemy import inspect
 
 from lorafleet import Client, errors
-from lorafleet.registry import schema, tables
+from lorafleet.registry import event_log, schema, tables
 from lorafleet.registry.database import Database
 from lorafleet.registry.sources import SourceRules
 from lorafleet.storage import parse_location
+from tests.storage.hub import running_hub
 from tests.support.adapters import write_adapter
 from tests.support.environment import SECRET_KEY
 from tests.support.fleet import RegistryThread
@@ -134,6 +136,44 @@ def test_only_allowed_sources_are_read(database_url, tmp_path):
             with pytest.raises(errors.AccessDeniedError, match="--allow-source"):
                 client.register("sql", source)
         assert client.register("sql", allowed).created
+
+
+def test_allowed_hub_repository_is_read_at_its_commit(database_url, folder, monkeypatch):
+    with (
+        running_hub(monkeypatch) as hub,
+        RegistryThread(database_url, allowed_sources=["hf://org/repo"]) as registry,
+        Client(registry.address) as client,
+    ):
+        hub.commit(folder)
+        assert client.register("sql", "hf://org/repo").created
+        with pytest.raises(errors.AccessDeniedError):
+            client.register("sql", "hf://org/repo2")
+
+
+def test_allowed_commit_covers_no_other_revision():
+    rules = SourceRules([f"hf://org/repo@{'a' * 40}"], loopback_only=True)
+    rules.permit(parse_location(f"hf://org/repo@{'a' * 40}/run"))
+    for other in ("hf://org/repo", f"hf://org/repo@{'b' * 40}"):
+        with pytest.raises(errors.AccessDeniedError):
+            rules.permit(parse_location(other))
+
+
+def test_write_that_the_database_refuses_is_unavailable_and_logged(
+    client, publish, monkeypatch, caplog
+):
+    def lock_read_only(connection):
+        on_sqlite = connection.dialect.name == "sqlite"
+        connection.exec_driver_sql(
+            "PRAGMA query_only = 1" if on_sqlite else "SET TRANSACTION READ ONLY"
+        )
+        return lock(connection)
+
+    publish("sql")
+    lock = event_log.lock
+    monkeypatch.setattr(event_log, "lock", lock_read_only)
+    with pytest.raises(errors.UnavailableError, match="database is unavailable"):
+        client.update("sql", description="new")
+    assert re.search("read-?only", caplog.text)
 
 
 def test_registry_beyond_loopback_reads_no_local_path():
