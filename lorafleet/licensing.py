@@ -83,12 +83,14 @@ class Impact:
 @lru_cache(maxsize=4096)
 def _permits(policy: Policy, expression: str) -> bool:
     def accepts(key: str) -> bool:
-        if _matches(key, policy.deny):
+        # `CC-BY-NC*` must also ban a card's `cc-by-nc`, which names no version and is a LicenseRef.
+        unprefixed = key.removeprefix(CUSTOM_PREFIX.lower())
+        if _matches(key, policy.deny) or _matches(unprefixed, policy.deny):
             return False
         if policy.allow:
             return _matches(key, policy.allow)
         # A list of bans cannot foresee a licence that nobody lists, so it counts as unknown.
-        return policy.allow_unknown or not key.startswith(CUSTOM_PREFIX.lower())
+        return policy.allow_unknown or key == unprefixed
 
     return is_satisfied(expression, accepts) if expression else policy.allow_unknown
 

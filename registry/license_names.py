@@ -35,7 +35,7 @@ _OPERATOR = re.compile(r"([()]|(?<![^\s)])(?:and|or)(?![^\s(]))", re.IGNORECASE)
 _WITH = re.compile(r"\s+with\s+", re.IGNORECASE)
 _OR_LATER = re.compile(r"\s+or\s+(any\s+)?later(\s+version)?", re.IGNORECASE)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9 ._+-]*")
-_FILLER = re.compile(r"\b(the|licen[cs]e|version|community)\b")
+_FILLER = re.compile(r"\b(the|licen[cs]e|version|community|agreement|terms of use)\b")
 _GNU = re.compile(r"([AL]?GPL|GFDL)-[0-9.]+\+?")
 _PATTERN = re.compile(r"[A-Za-z0-9.+*-]{1,128}")
 
@@ -102,15 +102,16 @@ def _is_operator(part: str) -> bool:
 
 def _operand(text: str) -> str:
     name, *exceptions = _WITH.split(text)
-    if not _NAME.fullmatch(name):
+    model_id = _model_id(name)
+    if not (model_id or _NAME.fullmatch(name)):
         raise InvalidLicenseExpression(name)
     checked = canonicalize_license_expression(" WITH ".join(["MIT", *exceptions]))
-    return (_model_id(name) or _spdx_id(name) or _custom(name)) + checked.removeprefix("MIT")
+    return (model_id or _spdx_id(name) or _custom(name)) + checked.removeprefix("MIT")
 
 
 def _model_id(name: str) -> str | None:
     def squashed(text: str) -> str:
-        return re.sub(r"[\s._-]", "", _FILLER.sub("", text.lower()))
+        return re.sub(r"[\s._\[\]-]", "", _FILLER.sub("", text.lower()))
 
     return next((known for known in _MODEL_LICENSES if squashed(known) == squashed(name)), None)
 

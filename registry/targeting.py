@@ -44,6 +44,15 @@ def check_license(
     return [f"pool {pool} will not load it: {refusal}" for pool, refusal in forbidding.items()]
 
 
+def permitted(version: Version, workers: Sequence[Worker], licensing: Licensing) -> list[Worker]:
+    """The workers whose pools may serve the version. It is an error if that leaves none."""
+    refusals = {worker.pool: licensing.terms(worker.pool).refusal(version) for worker in workers}
+    kept = [worker for worker in workers if not refusals[worker.pool]]
+    if not kept and (refusal := next(iter(refusals.values()), None)):
+        raise refusal
+    return kept
+
+
 def check_known(target: Pin, workers: Sequence[Worker]) -> None:
     """A hint happens once, so one for a mistyped worker or pool would be lost without a word."""
     if not workers and (target.worker or target.pool):

@@ -54,13 +54,15 @@ class FleetHandlers(Handlers):
         workers = await self._workers(target)
         targeting.check_known(target, workers)
         licensing = await to_thread(self.licenses.licensing)
+        reply = pb.PrefetchAdapterResponse()
 
         def decide(entry: CatalogEntry) -> Edit:
-            targeting.check_license(entry.servable(ref), target, workers, licensing)
+            permitted = targeting.permitted(entry.servable(ref), workers, licensing)
+            reply.workers.extend(worker.name for worker in permitted if worker.connected)
             return edits.prefetch(entry, target)
 
         await self.write(ref.name, context, decide)
-        return pb.PrefetchAdapterResponse(workers=[w.name for w in workers if w.connected])
+        return reply
 
     @unary
     async def EvictAdapter(

@@ -95,6 +95,40 @@ def test_pin_or_prefetch_for_a_pool_that_forbids_it_is_refused(client, connect, 
     assert "pool prod will not load it" in client.pin("nc")[0]
 
 
+def test_prefetch_for_every_worker_names_only_those_that_may_load_it(client, connect, publish):
+    publish("nc", license="CC-BY-NC-4.0")
+    connect("gpu-0", pool="prod").sync()
+    client.set_policy("prod", allow=["MIT"])
+    with pytest.raises(errors.LicenseError):
+        client.prefetch("nc")
+    connect("gpu-1", pool="lab").sync()
+    assert client.prefetch("nc") == ["gpu-1"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "written"),
+    [
+        (FLUX, "FLUX.1 [dev] Non-Commercial License"),
+        ("gemma", "Gemma Terms of Use"),
+        ("llama3.1", "Llama 3.1 Community License Agreement"),
+        ("CC-BY-NC*", "cc-by-nc"),
+    ],
+)
+def test_ban_holds_however_the_card_spells_the_licence(client, folder, rule, written):
+    (folder / "README.md").write_text(f"---\nlicense: {written}\n---\n")
+    client.register("art", folder)
+    client.set_policy("prod", deny=[rule])
+    with pytest.raises(errors.LicenseError):
+        client.pin("art", pool="prod")
+
+
+def test_unlisted_licence_is_not_allowed_by_a_look_alike_rule(client, publish):
+    publish("art", license="LicenseRef-MIT")
+    client.set_policy("prod", allow=["MIT*"])
+    with pytest.raises(errors.LicenseError):
+        client.pin("art", pool="prod")
+
+
 def test_slip_in_the_terms_is_pointed_out(client):
     for rule in ("CC-BY-CN-4.0", "unknown", "MIT OR Apache-2.0", "", "\0*"):
         with pytest.raises(errors.InvalidArgumentError):
