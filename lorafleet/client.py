@@ -23,6 +23,7 @@ from lorafleet.errors import InvalidArgumentError
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.licensing import Impact, Licensing
 from lorafleet.refs import LATEST
+from lorafleet.strength import as_number
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
@@ -225,7 +226,7 @@ class Client:
 
     def resolve(self, ref: str, strength: float | None = None) -> Resolution:
         """The version and strength that a request would get."""
-        request = pb.ResolveAdapterRequest(ref=ref, strength=strength)
+        request = pb.ResolveAdapterRequest(ref=ref, strength=as_number(ref, strength))
         reply = self._call(self._stub.ResolveAdapter, request)
         return Resolution(
             reply.name,

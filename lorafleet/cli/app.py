@@ -20,6 +20,7 @@ from lorafleet.cli import (
 )
 from lorafleet.cli.output import complain
 from lorafleet.errors import LorafleetError
+from lorafleet.refs import quoted
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -58,6 +59,13 @@ def _refusals_exit_with_1(command: Callable[..., None]) -> Callable[..., None]:
         except LorafleetError as error:
             complain("error", str(error))
             raise typer.Exit(1) from None
+        except UnicodeEncodeError as error:
+            if error.encoding != "utf-8":
+                raise
+            # Python keeps an argument's or a path's stray bytes, which no message can carry.
+            raise typer.BadParameter(
+                f"{quoted(error.object)} is not UTF-8 text; type it again, or rename the folder"
+            ) from None
 
     return run
 

@@ -76,6 +76,8 @@ def update(
     as_json: options.Json = False,
 ) -> None:
     """Change an adapter's description or strengths, or replace its labels."""
+    if not label and {description, default_strength, min_strength, max_strength} == {None}:
+        raise typer.BadParameter("give --description, --label or a strength to change")
     with Client(registry) as client:
         adapter = client.update(
             name,

@@ -117,7 +117,9 @@ def _version(
     if "uri" not in keys:
         raise _refusal(node, "this entry has no uri (in FastVideo's form, no path); add one")
     uri = os.path.expanduser(_text(keys["uri"]))
-    if uri.startswith(("./", "../")) or (uri and os.path.exists(folder / uri)):
+    # Left as it is, a path that only the working directory has would be read from there.
+    exists = os.path.exists(folder / uri) or os.path.exists(uri)
+    if uri.startswith(("./", "../")) or (uri and exists):
         uri = str(folder / uri)
     if "aliases" in keys:
         aliases = tuple(_checked(alias, check_alias) for alias in _sequence(keys["aliases"]))

@@ -11,6 +11,7 @@ from lorafleet.cli.output import short_digest
 from lorafleet.client import Client
 from lorafleet.errors import InvalidArgumentError, PreconditionError
 from lorafleet.resolving import revoked
+from lorafleet.storage import parse_location
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,16 +102,21 @@ class AdapterPlan:
         if known := self._versions.get(digest):
             steps = self._corrections(known, wanted)
             if moved := _differences(known, planned.version, ["uri"]):
+                self.warnings += (f"{name}: {warning}" for warning in planned.warnings)
                 steps.append(
                     Step(f"~ {known.ref}: {moved}", partial(register, expected_digest=digest))
                 )
             return digest, steps
 
         def add() -> None:
-            self._versions[digest] = with_fields(expected_digest=digest).version
+            version = self._versions[digest] = with_fields(expected_digest=digest).version
+            # To a registration an empty field means "what the files say"; in the file, "none".
+            if any(getattr(version, field) for field, text in wanted.fields.items() if not text):
+                self._client.correct(version.ref, **wanted.fields)
 
         self.warnings += (f"{name}: {warning}" for warning in planned.warnings)
-        return digest, [Step(f"+ {name}: version {short_digest(digest)}, from {wanted.uri}", add)]
+        source = parse_location(wanted.uri)  # as typed, it can hold a signature
+        return digest, [Step(f"+ {name}: version {short_digest(digest)}, from {source}", add)]
 
     def _move(self, alias: str, digest: str) -> Iterator[Step]:
         name, known = self._spec.name, self._versions.get(digest)

@@ -82,6 +82,38 @@ def test_export_rebuilds_the_catalog(apply, run, client):
     assert run("export").stdout == exported
 
 
+def test_rebuilt_catalog_keeps_a_field_that_was_cleared(apply, run, client, tmp_path):
+    client.register("sql", write_adapter(tmp_path / "a", config={"base_model_name_or_path": "a/b"}))
+    client.correct("sql", base_model="")
+    exported = run("export").stdout
+    client.delete("sql")
+    apply(exported)
+    assert run("export").stdout == exported
+
+
+def test_relative_path_is_never_read_from_the_working_directory(
+    apply, client, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(write_adapter(tmp_path / "elsewhere/four").parent)
+    refusal = apply("adapters: [{name: sql, uri: four}]", status=1).stderr
+    assert f"nothing at {tmp_path / 'four'}" in refusal
+    assert client.events() == []
+
+
+def test_apply_warns_before_a_version_leaves_the_store(apply, client, tmp_path):
+    client.push("sql", tmp_path / "one")
+    assert "not on the store" in apply("adapters: [{name: sql, uri: one}]", "--dry-run").stderr
+
+
+def test_diff_shows_no_signature(s3, apply, tmp_path):
+    for file in (tmp_path / "one").iterdir():
+        s3.client.upload_file(str(file), s3.bucket, f"one/{file.name}")
+    url = f"https://{s3.bucket}.s3.amazonaws.com/one/adapter_model.safetensors?X-Amz-Signature=c0de"
+    shown = apply(f"adapters: [{{name: sql, uri: '{url}'}}]").output
+    assert f"from s3://{s3.bucket}/one/" in shown
+    assert "Signature" not in shown
+
+
 def test_unlisted_adapter_is_deleted_only_by_prune_and_never_while_pinned(apply, client, publish):
     publish("other")
     assert "--prune deletes): other" in apply(CATALOG).stdout

@@ -94,3 +94,15 @@ def test_client_commands_need_only_the_base_install():
         f"import sys, lorafleet.cli.app, lorafleet.pushing; print(*sys.modules.keys() & {heavy})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_argument_that_is_not_utf8_is_a_usage_error(run):
+    for arguments in (("show", "caf\udce9"), ("register", "a", "/a", "--label", "k=caf\udce9")):
+        assert "UTF-8" in run(*arguments, status=2).stderr
+
+
+def test_update_with_nothing_to_change_is_a_usage_error(run, client, publish):
+    publish("sql")
+    run("update", "sql", status=2)
+    run("update", "sql", "--default-strength", "0")
+    assert client.get("sql").default_strength == 0

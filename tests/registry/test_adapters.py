@@ -251,3 +251,10 @@ def test_scan_that_is_cut_short_goes_on_in_the_next_page(client, stub, folder, m
         first = stub.ListAdapters(pb.ListAdaptersRequest(**filters))
         assert (len(first.adapters), bool(first.next_page_token)) == (0, True)
         assert [adapter.name for adapter in client.adapters(**filters)] == [*"Deg"]
+
+
+def test_client_refuses_a_strength_that_is_no_number_as_an_agent_does(client, publish):
+    publish("sql")
+    for strength in (True, "0,8"):
+        with pytest.raises(errors.StrengthError, match="must be a number"):
+            client.resolve("sql", strength)
