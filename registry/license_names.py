@@ -76,6 +76,8 @@ def normalise_id(text: str) -> str:
 
 def normalise_rule(text: str) -> str:
     """One entry of a policy. A slip here would ban nothing, so an unlisted name is refused."""
+    if not text.strip():
+        raise InvalidArgumentError("a policy lists an empty licence; look for a stray comma")
     if "*" in text and _PATTERN.fullmatch(text):
         return text
     rule = normalise_id(text)

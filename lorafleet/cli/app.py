@@ -60,8 +60,6 @@ def _refusals_exit_with_1(command: Callable[..., None]) -> Callable[..., None]:
             complain("error", str(error))
             raise typer.Exit(1) from None
         except UnicodeEncodeError as error:
-            if error.encoding != "utf-8":
-                raise
             # Python keeps an argument's or a path's stray bytes, which no message can carry.
             raise typer.BadParameter(
                 f"{quoted(error.object)} is not UTF-8 text; type it again, or rename the folder"

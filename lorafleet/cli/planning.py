@@ -29,7 +29,7 @@ def plan_delete(client: Client, adapter: Adapter) -> Step:
 
 
 class AdapterPlan:
-    """The steps for one adapter. Each is refused if what it was planned on has changed."""
+    """The steps for one adapter. All but corrections are refused once the plan is stale."""
 
     def __init__(self, client: Client, spec: AdapterSpec, current: Adapter | None) -> None:
         self.warnings: list[str] = []

@@ -106,3 +106,10 @@ def test_update_with_nothing_to_change_is_a_usage_error(run, client, publish):
     run("update", "sql", status=2)
     run("update", "sql", "--default-strength", "0")
     assert client.get("sql").default_strength == 0
+
+
+def test_text_that_the_locale_lacks_is_escaped(registry, publish, monkeypatch):
+    publish("sql", description="caf\xe9")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, "-m", "lorafleet", "show", "sql", "--registry", registry.address]
+    assert rb"caf\xe9" in subprocess.check_output(command)

@@ -130,8 +130,10 @@ def test_unlisted_licence_is_not_allowed_by_a_look_alike_rule(client, publish):
 
 
 def test_slip_in_the_terms_is_pointed_out(client):
-    for rule in ("CC-BY-CN-4.0", "unknown", "MIT OR Apache-2.0", "", "\0*"):
+    for rule in ("CC-BY-CN-4.0", "unknown", "MIT OR Apache-2.0", "\0*"):
         with pytest.raises(errors.InvalidArgumentError):
             client.set_policy("prod", deny=[rule])
+    with pytest.raises(errors.InvalidArgumentError, match="stray comma"):
+        client.set_policy("prod", deny=["MIT", ""])
     assert "no workers" in client.set_policy("prod", deny=["LicenseRef-acme"]).warnings[0]
     assert "no version names" in client.set_base_license("acme/bsae", "MIT").warnings[0]
