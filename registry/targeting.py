@@ -45,12 +45,8 @@ def check_license(
 
 
 def permitted(version: Version, workers: Sequence[Worker], licensing: Licensing) -> list[Worker]:
-    """The workers whose pools may serve the version. It is an error if that leaves none."""
-    refusals = {worker.pool: licensing.terms(worker.pool).refusal(version) for worker in workers}
-    kept = [worker for worker in workers if not refusals[worker.pool]]
-    if not kept and (refusal := next(iter(refusals.values()), None)):
-        raise refusal
-    return kept
+    """The workers whose pools may serve the version."""
+    return [worker for worker in workers if not licensing.terms(worker.pool).refusal(version)]
 
 
 def check_known(target: Pin, workers: Sequence[Worker]) -> None:

@@ -46,7 +46,8 @@ def prefetch(
 ) -> None:
     """Ask workers to load a version, if that displaces nothing in recent use."""
     with Client(registry) as client:
-        _say_asked(client.prefetch(ref, worker=worker, pool=pool), f"load {ref}")
+        asked = client.prefetch(ref, worker=worker, pool=pool)
+    _say_asked(asked, f"load {ref}", "no connected worker matches in a pool that permits it")
 
 
 def evict(
@@ -57,7 +58,8 @@ def evict(
 ) -> None:
     """Ask workers to drop a version from both tiers, once no lease holds it."""
     with Client(registry) as client:
-        _say_asked(client.evict(ref, worker=worker, pool=pool), f"drop {ref}")
+        asked = client.evict(ref, worker=worker, pool=pool)
+    _say_asked(asked, f"drop {ref}", "no connected worker matches")
 
 
 def workers(
@@ -95,12 +97,12 @@ def inventory(
     output.print_table(headers, map(_entry_row, entries), empty)
 
 
-def _say_asked(asked: Sequence[str], what: str) -> None:
+def _say_asked(asked: Sequence[str], what: str, why_none: str) -> None:
     if asked:
         who = ", ".join(asked) if len(asked) <= 5 else f"{len(asked)} workers"
         output.say(f"asked {who} to {what}")
     else:
-        output.warn(["no connected worker matches, so none was asked"])
+        output.warn([f"{why_none}, so none was asked"])
 
 
 def _worker_row(worker: Worker) -> Sequence[object]:

@@ -57,7 +57,9 @@ class FleetHandlers(Handlers):
         reply = pb.PrefetchAdapterResponse()
 
         def decide(entry: CatalogEntry) -> Edit:
-            permitted = targeting.permitted(entry.servable(ref), workers, licensing)
+            version = entry.servable(ref)
+            targeting.check_license(version, target, workers, licensing)
+            permitted = targeting.permitted(version, workers, licensing)
             reply.workers.extend(worker.name for worker in permitted if worker.connected)
             return edits.prefetch(entry, target)
 

@@ -99,8 +99,7 @@ def test_prefetch_for_every_worker_names_only_those_that_may_load_it(client, con
     publish("nc", license="CC-BY-NC-4.0")
     connect("gpu-0", pool="prod").sync()
     client.set_policy("prod", allow=["MIT"])
-    with pytest.raises(errors.LicenseError):
-        client.prefetch("nc")
+    assert client.prefetch("nc") == []
     connect("gpu-1", pool="lab").sync()
     assert client.prefetch("nc") == ["gpu-1"]
 
