@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+
+from tests.support.layouts import save_tensors
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,4 @@ def write_adapter(
     }
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    weights = folder / "adapter_model.safetensors"
-    save_file(tensors, weights, metadata={"format": "pt"})
-    return weights
+    return save_tensors(tensors, folder / "adapter_model.safetensors")

@@ -57,7 +57,7 @@ class AgentClient(LeaseSource):
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("this AgentClient is closed")
-            if self._attachment is None or self._attachment.has_ended:
+            if self._attachment is None or self._attachment.ended.is_set():
                 self._attachment = Attachment(self._path, self._target, self._device_tensors)
             attachment = self._attachment
         return attachment.request(selections)

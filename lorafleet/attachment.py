@@ -26,7 +26,7 @@ _EXPLANATION_SECONDS = 1.0
 
 class Attachment:
     def __init__(self, path: Path, target: str, device_tensors: bool) -> None:
-        self.has_ended = False
+        self.ended = threading.Event()
         self._path = path
         self._device_tensors = device_tensors
         self._request_ids = count(1)
@@ -50,7 +50,7 @@ class Attachment:
             message.acquire.selections.add(ref=selection.ref, strength=strength)
         request = Request(partial(self._expire, request_id), partial(self._cancel, request_id))
         with self._lock:
-            if self.has_ended:
+            if self.ended.is_set():
                 raise self._lost()
             self._waiting[request_id] = request
         self._outbox.put(message)
@@ -70,7 +70,7 @@ class Attachment:
                 error = UnavailableError(f"the agent at {self._path} has too many clients")
         finally:
             with self._lock:
-                self.has_ended = True
+                self.ended.set()
                 waiting, self._waiting = self._waiting, {}
             self._copies.clear()
             self._outbox.put(None)
@@ -98,7 +98,7 @@ class Attachment:
     def _lease(self, grant: pb.Grant, release: Callable[[], None]) -> Lease:
         if grant.HasField("copy"):
             unmapped = partial(self._outbox.put, pb.AttachRequest(unmapped=grant.copy_id))
-            self._copies[grant.copy_id] = RemoteCopy(grant.copy, unmapped)
+            self._copies[grant.copy_id] = RemoteCopy(grant.copy, unmapped, self.ended)
         copy = self._copies[grant.copy_id]
         return Lease(
             grant.name,

@@ -6,11 +6,13 @@ sidecar keeps a block alive for as long as a client's connection says that it is
 """
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 
 import torch
 
@@ -67,9 +69,24 @@ def map_shared(shared: SharedBlock, on_unmapped: Callable[[], None]) -> torch.Te
     with _context(index):
         _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _LAZY_ENABLE_PEER_ACCESS)
     mapping = _Mapping(base.value + shared.offset, shared.size_bytes)
-    weakref.finalize(mapping, _unmap, index, base, on_unmapped).atexit = False
+    unmap = partial(_unmap, index, base, on_unmapped)
+    weakref.finalize(mapping, _unmappings().put, unmap).atexit = False
     with torch.inference_mode(False):
         return torch.as_tensor(mapping, device=torch.device("cuda", index))
+
+
+@cache
+def _unmappings() -> SimpleQueue[Callable[[], None]]:
+    """Unmapping waits for the GPU, so it gets a thread of its own."""
+    queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            with suppress(PreconditionError):  # the context is lost, and the mapping with it
+                queue.get()()
+
+    threading.Thread(target=work, name="lorafleet-unmap", daemon=True).start()
+    return queue
 
 
 def _unmap(index: int, base: ctypes.c_uint64, on_unmapped: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lorafleet.errors import IntegrityError, PreconditionError
+from lorafleet.errors import IntegrityError, PreconditionError, UnavailableError
 from lorafleet.manifest import WEIGHTS_FILE
 from lorafleet.packing import pack
 from lorafleet.v1 import sidecar_pb2 as pb
@@ -21,9 +21,12 @@ if TYPE_CHECKING:
 class RemoteCopy:
     """Mapped at first use, so that a client which only wants `path` needs no torch."""
 
-    def __init__(self, message: pb.Copy, on_unmapped: Callable[[], None]) -> None:
+    def __init__(
+        self, message: pb.Copy, on_unmapped: Callable[[], None], disconnected: threading.Event
+    ) -> None:
         self.path = Path(message.path)
         self._message = message
+        self._disconnected = disconnected
         self._lock = threading.Lock()
         self._weights: Weights | None = None
         self._on_unmapped = on_unmapped
@@ -32,6 +35,8 @@ class RemoteCopy:
     def weights(self) -> Weights:
         with self._lock:
             on_gpu = self._message.HasField("cuda")
+            if self._disconnected.is_set():  # the agent may have given its memory to another
+                raise UnavailableError("this lease ended with its connection; acquire it again")
             if self._weights is None:
                 self._weights = self._map_gpu() if on_gpu else self._map_file()
             elif self._weights.were_written():
@@ -49,7 +54,7 @@ class RemoteCopy:
         layout = decode_layout(self._message.layout)
         try:
             return map_weights(self.path / WEIGHTS_FILE, self._message.file_size, layout)
-        except RuntimeError:
+        except OSError:
             raise PreconditionError(
                 f"cannot map {self.path}; run as the agent's user, "
                 "with its --host-dir mounted at the same path"

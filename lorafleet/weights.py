@@ -50,9 +50,11 @@ class Weights:
 
 def map_file(path: Path, size: int, *, shared: bool = False) -> torch.Tensor:
     """A file's bytes as a tensor. Unlike `mmap.mmap`, it keeps no file descriptor open."""
+    # Opened here, because torch would make up a file of zeros for a shared one that is missing.
     # Tensors made in inference mode would have no write counter, and autograd would refuse them.
-    with torch.inference_mode(False):
-        return torch.from_file(str(path), shared, size, dtype=torch.uint8, device="cpu")
+    with path.open("r+b" if shared else "rb", buffering=0) as file, torch.inference_mode(False):
+        opened = f"/proc/self/fd/{file.fileno()}"
+        return torch.from_file(opened, shared, size, dtype=torch.uint8, device="cpu")
 
 
 def map_weights(path: Path, size: int, layout: Layout) -> Weights:

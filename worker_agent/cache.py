@@ -1,14 +1,13 @@
 """The two-tier cache: it moves claims forward as room, loads and promotions allow.
 
 One lock guards all of its state, and is never held for I/O. Code under the lock decides, and
-leaves the work to a load's thread, the promoter, the janitor or `_after_unlock`. So a hit waits
+leaves the work to a load's thread, its own threads, the janitor or `_after_unlock`. So a hit waits
 for bookkeeping at most.
 """
 
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -17,6 +16,7 @@ from lorafleet.catalog import Version
 from lorafleet.errors import DeadlineError, LorafleetError, ModelMismatchError, UnavailableError
 from lorafleet.worker_agent import room_errors
 from lorafleet.worker_agent.contents import Contents
+from lorafleet.worker_agent.daemon_pool import DaemonPool
 from lorafleet.worker_agent.devices import Device
 from lorafleet.worker_agent.downloading import Downloader, Spare
 from lorafleet.worker_agent.fetching import Attempt, HostCopy
@@ -43,7 +43,7 @@ class Cache:
         self._device = device
         self._downloader = downloader
         self._loads = LoadQueue(fetch, max_loads, self._load_started, self._load_ended)
-        self._promoter = ThreadPoolExecutor(2, "lorafleet-promote")
+        self._threads = DaemonPool("lorafleet-cache", threads=3)
         self._janitor = janitor = Janitor()
         self._resident_ids = count(1)
 
@@ -82,11 +82,24 @@ class Cache:
         return [resident for _, _, resident in found]
 
     def release(self, digest: str) -> None:
-        """End one hold that `lease` took."""
-        with self._editing():
-            slot = self._slots[digest]
-            slot.leases -= 1
-            self._let_go(slot, device=True)
+        """End one hold that `lease` took.
+
+        It never waits for a lock: the garbage collector can end a lease on a thread that has one.
+        """
+        if self._lock.acquire(blocking=False):
+            try:
+                slot = self._slots[digest]
+                if not self._blocked and slot.is_settled():
+                    self._end_lease(slot)
+                    return
+            finally:
+                self._lock.release()
+        self._threads.post(partial(self._release_and_advance, digest))
+
+    def is_resident(self, digest: str) -> bool:
+        slot = self._slots.get(digest)
+        resident = slot.resident if slot else None
+        return resident is not None and resident.is_intact()
 
     def claim(self, claim: Claim) -> None:
         known = filter(None, map(self._slots.get, claim.versions))
@@ -151,7 +164,7 @@ class Cache:
             self._spares.drop(self._spares.take())
         self._downloader.close()
         self._loads.join(timeout=2)
-        self._promoter.shutdown()
+        self._threads.shutdown()
         with self._lock:
             self.contents.close()
         self._janitor.close()
@@ -248,8 +261,9 @@ class Cache:
         return DeadlineError(f"{refs} was still loading at the timeout; {advice}")
 
     def _fail(self, claim: Claim, error: LorafleetError) -> None:
-        self._end(claim)
-        self._after_unlock.append(partial(claim.on_ready, claim, error))
+        if not claim.has_ended:
+            self._end(claim)
+            self._after_unlock.append(partial(claim.on_ready, claim, error))
 
     def _end(self, claim: Claim) -> None:
         if claim.has_ended:
@@ -307,7 +321,11 @@ class Cache:
             else:
                 slot.failures, slot.error = load.failures, str(outcome)
                 slot.is_misfit = isinstance(outcome, ModelMismatchError)
-            self._wake(slot, None if isinstance(outcome, HostCopy) else outcome)
+                # Another name for these bytes may have them in a place that works.
+                for claim in list(slot.waiting):
+                    if slot.is_misfit or claim.versions[slot.digest].uri == load.version.uri:
+                        self._fail(claim, outcome)
+            self._wake(slot, None)
             self._let_go(slot, device=False)
 
     def _need_promotion(self, slots: list[Slot], demoted: list[Resident | None]) -> None:
@@ -315,7 +333,7 @@ class Cache:
             slot.is_promoting = True
             self.contents.hold(slot, device=True)
         hosts = [(slot, slot.host) for slot in slots if slot.host]
-        self._promoter.submit(self._promote, hosts, demoted)
+        self._threads.post(partial(self._promote, hosts, demoted))
 
     def _promote(self, hosts: list[tuple[Slot, HostCopy]], demoted: list[Resident | None]) -> None:
         if self._device.copies:
@@ -343,10 +361,18 @@ class Cache:
     def _wake(self, slot: Slot, error: LorafleetError | None) -> None:
         self.contents.on_change(slot.digest)
         for claim in sorted(slot.waiting, key=lambda claim: claim.priority):
-            if not error:
-                self._advance(claim)
-            elif not claim.has_ended:
+            if error:
                 self._fail(claim, error)
+            else:
+                self._advance(claim)
+
+    def _release_and_advance(self, digest: str) -> None:
+        with self._editing():
+            self._end_lease(self._slots[digest])
+
+    def _end_lease(self, slot: Slot) -> None:
+        slot.leases -= 1
+        self._let_go(slot, device=True)
 
     def _let_go(self, slot: Slot, *, device: bool) -> None:
         self.contents.let_go(slot, device=device)

@@ -56,7 +56,7 @@ class Contents:
         if device:
             self._policy.device.release(slot.digest, now)
         self._policy.host.release(slot.digest, now)
-        if slot.is_doomed or slot.doubtful or slot.resident is None:
+        if not slot.is_settled():
             self.tidy(slot)
 
     def doom(self, digest: str) -> None:

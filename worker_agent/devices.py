@@ -135,7 +135,8 @@ class _PageLockedFile:
     def promote(self, path: str) -> Weights:
         copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
         try:
-            with torch.cuda.stream(self._stream):
+            # Without the device, leaving the stream would open a context on the thread's GPU 0.
+            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
                 block = copy_packed(self._file, self._packing, self._stream.device)
         except torch.cuda.OutOfMemoryError:
             raise NoRoomError(

@@ -3,18 +3,20 @@
 import logging
 import mmap
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 from lorafleet.catalog import Version
-from lorafleet.errors import LorafleetError, NoRoomError, UnusableFileError
+from lorafleet.errors import LorafleetError, NoRoomError, UnavailableError, UnusableFileError
 from lorafleet.fit import BaseModel
 from lorafleet.hashing import chunks_match
-from lorafleet.manifest import WEIGHTS_FILE, Chunks, Layout, Manifest
+from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, Chunks, Layout, Manifest
 from lorafleet.scan import scan
 from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.devices import Device, Staged
@@ -36,9 +38,11 @@ class HostCopy:
     layout: Layout
     staged: Staged
     was_downloaded: bool
+    #: Each file's path and size. The config counts: an engine reads the scale from it.
+    files: tuple[tuple[str, int], ...]
 
     def is_intact(self) -> bool:
-        return is_sealed(self.weights_file, self.size)
+        return all(starmap(is_sealed, self.files))
 
 
 @dataclass(slots=True)
@@ -50,7 +54,7 @@ class Attempt:
     spare: Spare | None
     #: Says that this attempt is waiting rather than working, so that another may start.
     on_slow: Callable[[], None]
-    is_wanted: Callable[[], bool]
+    closed: threading.Event
 
 
 class Fetcher:
@@ -88,11 +92,13 @@ class Fetcher:
                     if is_ours or time.monotonic() > give_up_on_peer:
                         adopted = self._adopt(attempt, manifest, rejected)
                         return adopted or self._download(attempt, manifest)
-                if not attempt.is_wanted():
-                    raise LorafleetError("nobody is waiting for it any more")
+                if attempt.closed.is_set():
+                    raise UnavailableError("the agent was closed")
                 self._drop_spare(attempt)
                 attempt.on_slow()
                 time.sleep(_PEER_POLL_SECONDS)
+        except FileNotFoundError:
+            raise UnavailableError("something removed its file from the host tier") from None
         except OSError as error:
             raise NoRoomError(
                 f"cannot write to the host tier ({error.strerror}); check the agent's --host-dir"
@@ -164,7 +170,10 @@ class Fetcher:
         folder = self._host.publish(file, attempt.version.digest, manifest.config)
         undo.pop_all()
         weights, size = str(folder / WEIGHTS_FILE), manifest.chunks.file_size
-        return HostCopy(folder, weights, size, manifest.layout, staged, downloaded)
+        files = [(weights, size)]
+        if manifest.config is not None:
+            files.append((str(folder / CONFIG_FILE), len(manifest.config)))
+        return HostCopy(folder, weights, size, manifest.layout, staged, downloaded, tuple(files))
 
     def _drop_spare(self, attempt: Attempt) -> None:
         spare, attempt.spare = attempt.spare, None

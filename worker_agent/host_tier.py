@@ -36,10 +36,10 @@ def default_root() -> Path:
     return Path("/dev/shm") / f"lorafleet-{os.getuid()}"
 
 
-def is_sealed(weights_file: str, size: int) -> bool:
+def is_sealed(path: str, size: int) -> bool:
     """Whether a verified file is still there, and unwritten."""
     try:
-        status = os.stat(weights_file)
+        status = os.stat(path)
     except OSError:
         return False
     return status.st_mtime_ns == _SEALED_NS and status.st_size == size
@@ -109,6 +109,7 @@ class HostTier:
         try:
             if config is not None:
                 (stay / CONFIG_FILE).write_bytes(config)
+                os.utime(stay / CONFIG_FILE, ns=(_SEALED_NS, _SEALED_NS))
             os.utime(verified, ns=(_SEALED_NS, _SEALED_NS))
             verified.rename(stay / WEIGHTS_FILE)
         except OSError:

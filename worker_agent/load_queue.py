@@ -38,7 +38,7 @@ class Load:
     #: How many tries at this digest have failed in a row.
     failures: int = 0
     spare: Spare | None = None
-    #: Cleared when nobody waits for it. A download that has begun is still finished.
+    #: Cleared when nobody waits for it. A try that has begun is still finished.
     is_wanted: bool = True
     has_started: bool = False
     last_error: LorafleetError | None = None
@@ -121,16 +121,13 @@ class LoadQueue:
             self._make_way(load)
 
     def _try(self, load: Load) -> HostCopy | LorafleetError:
-        def is_wanted() -> bool:
-            return load.is_wanted and not self._closed.is_set()
-
         for _ in range(_ATTEMPTS):
             if load.failures:
                 self._make_way(load)
                 self._closed.wait(_backoff(load.failures))
             spare, load.spare = load.spare, None
             try:
-                attempt = Attempt(load.version, spare, lambda: self._make_way(load), is_wanted)
+                attempt = Attempt(load.version, spare, lambda: self._make_way(load), self._closed)
                 return self._fetch(attempt)
             except LorafleetError as caught:
                 # A new error: the old one's traceback would keep the load's buffers alive.
@@ -140,10 +137,10 @@ class LoadQueue:
                 error = LorafleetError(f"cannot load {load.version.ref}; the agent's log says why")
             load.failures += 1
             load.last_error = error
-            if not is_wanted():
+            if self._closed.is_set():
                 break
             log.warning("%s", error)
-            if not isinstance(error, UnavailableError):
+            if not (load.is_wanted and isinstance(error, UnavailableError)):
                 break
         return error
 

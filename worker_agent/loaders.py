@@ -14,6 +14,7 @@ from lorafleet.worker_agent.loader_messages import Prepare, Read, Reply
 
 #: A load that makes no progress for this long stops counting against the limit on loads.
 _SLOW_SECONDS = 1.0
+_SLOWEST_BYTES_PER_SECOND = 64 * 1024
 
 
 class Loader:
@@ -47,11 +48,18 @@ class Loader:
             self._connection.send(message)
 
     def receive(self, stall_timeout: float, on_slow: Callable[[], None]) -> Reply:
-        patience = min(_SLOW_SECONDS, stall_timeout)
+        tick = min(_SLOW_SECONDS, stall_timeout)
+        stalled, bytes_read = 0.0, self._bytes_read()
         try:
-            if not self._connection.poll(patience):
+            while not self._connection.poll(tick):
+                # On a slow link, bytes arrive for a long time before any range is complete.
+                before, bytes_read = bytes_read, self._bytes_read()
+                if bytes_read - before >= _SLOWEST_BYTES_PER_SECOND * tick:
+                    stalled = 0.0
+                    continue
                 on_slow()
-                if not self._connection.poll(stall_timeout - patience):
+                stalled += tick
+                if stalled >= stall_timeout:
                     raise UnavailableError(f"storage sent too little for {stall_timeout:g} s")
             reply: Reply = self._connection.recv()
         except (EOFError, OSError):
@@ -65,6 +73,14 @@ class Loader:
     def close(self) -> None:
         self.kill()
         self._connection.close()
+
+    def _bytes_read(self) -> int:
+        """From files and sockets alike. Always 0 on a kernel that keeps no such count."""
+        try:
+            with open(f"/proc/{self._process.pid}/io", "rb") as counts:
+                return int(counts.readline().split()[1])
+        except (OSError, IndexError):
+            return 0
 
 
 class LoaderPool:

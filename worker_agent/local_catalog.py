@@ -19,6 +19,7 @@ from lorafleet.wire.updates import decode_update, encode_update
 
 log = logging.getLogger(__name__)
 
+_CHECK_SECONDS = 5.0
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
@@ -94,7 +95,7 @@ class LocalCatalog:
 
     def _keep_saved(self) -> None:
         while not self._closed.is_set():
-            self._unsaved.wait()
+            self._unsaved.wait(_CHECK_SECONDS)
             self._unsaved.clear()
             started = time.monotonic()
             self._save()
@@ -104,7 +105,8 @@ class LocalCatalog:
     def _save(self) -> None:
         with self._lock:
             position, entries, terms = self.position, tuple(self.entries.values()), self._terms
-        if position is None or position == self._saved_position:
+        is_saved = position == self._saved_position and self._path.exists()
+        if position is None or is_saved or not self._path.parent.exists():
             return
         # Protobuf reads messages that are joined end to end as one.
         pages = encode_update(CatalogUpdate(position, entries, snapshot=True, terms=terms))

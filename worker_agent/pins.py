@@ -20,6 +20,7 @@ from lorafleet.worker_agent.slots import Claim
 log = logging.getLogger(__name__)
 
 _LONGEST_RETRY_SECONDS = 15.0
+_CHECK_SECONDS = 3.0
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +51,7 @@ class Pins:
         self._by_digest: dict[str, list[_Pinned]] = {}
         self._unclaimed: dict[_Pinned, None] = {}
         self._is_closed = False
-        self._thread = threading.Thread(target=self._retry, name="lorafleet-pins", daemon=True)
+        self._thread = threading.Thread(target=self._keep_up, name="lorafleet-pins", daemon=True)
         self._thread.start()
 
     def follow(self, names: Iterable[str]) -> None:
@@ -117,8 +118,11 @@ class Pins:
         leaving = self._room_to_leave() if due else Footprint()
         for pinned in due:
             del self._unclaimed[pinned]
-            pinned.claim = Claim([pinned.version], Priority.PIN, self._settle, leaving=leaving)
-            self._cache.claim(pinned.claim)
+            self._claim(pinned, leaving)
+
+    def _claim(self, pinned: _Pinned, leaving: Footprint) -> None:
+        pinned.claim = Claim([pinned.version], Priority.PIN, self._settle, leaving=leaving)
+        self._cache.claim(pinned.claim)
 
     def _room_to_leave(self) -> Footprint:
         if self._unpinned_memory is not None:
@@ -147,9 +151,22 @@ class Pins:
                 self._changed.notify()
             self.on_change(digest)
 
-    def _retry(self) -> None:
+    def _reclaim_damaged(self) -> None:
+        """A pin may get no request for a long time, so nobody else would notice."""
+        for digest, pins in self._by_digest.items():
+            for pinned in pins:
+                old = pinned.claim
+                if old and old.is_ready and not self._cache.is_resident(digest):
+                    self._claim(pinned, leaving=Footprint())
+                    self._cache.end(old)
+
+    def _keep_up(self) -> None:
+        check_time = 0.0
         with self._changed:
             while not self._is_closed:
+                if time.monotonic() >= check_time:
+                    self._reclaim_damaged()
+                    check_time = time.monotonic() + _CHECK_SECONDS
                 self._claim_due()
-                soonest = min((pinned.retry_time for pinned in self._unclaimed), default=None)
-                self._changed.wait(None if soonest is None else soonest - time.monotonic())
+                soonest = min([check_time, *(pinned.retry_time for pinned in self._unclaimed)])
+                self._changed.wait(soonest - time.monotonic())

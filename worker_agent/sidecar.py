@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from lorafleet.errors import InvalidArgumentError, PreconditionError
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.v1.sidecar_pb2_grpc import add_SidecarServicer_to_server
 from lorafleet.wire.channels import socket_target
+from lorafleet.worker_agent.daemon_pool import DaemonPool
 from lorafleet.worker_agent.dispatcher import Dispatcher
 from lorafleet.worker_agent.sidecar_session import Session
 
@@ -30,8 +30,8 @@ class Sidecar:
         self._sessions: set[Session] = set()
         target = socket_target(path)
         self._lock_file = _claim_path(path)
-        self._threads = ThreadPoolExecutor(MAX_CLIENTS, "lorafleet-sidecar")
-        self._server = grpc.server(self._threads, maximum_concurrent_rpcs=MAX_CLIENTS)
+        self._threads = DaemonPool("lorafleet-sidecar")
+        self._server = grpc.server(cast(Any, self._threads), maximum_concurrent_rpcs=MAX_CLIENTS)
         add_SidecarServicer_to_server(cast(Any, self), self._server)
         try:
             self._server.add_insecure_port(target)

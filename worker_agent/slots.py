@@ -99,6 +99,10 @@ class Slot:
     #: Its last name has left the catalog.
     is_retired: bool = False
 
+    def is_settled(self) -> bool:
+        """Whether letting go of it leaves nothing to tidy."""
+        return self.resident is not None and not self.is_doomed and not self.doubtful
+
     def damage(self) -> Damage:
         """It looks at a file, so call it without the cache's lock."""
         host, resident = self.host, self.resident

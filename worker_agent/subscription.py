@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _HEARTBEAT_SECONDS = 5.0
 _ANSWER_SECONDS = 5.0
+_MANIFEST_SECONDS = 2.0
 _REPORT_DELAY_SECONDS = 0.05
 _SYNC_GAP_SECONDS = 0.02
 _SHORTEST_BACKOFF_SECONDS = 0.1
@@ -54,6 +55,7 @@ class _Stream:
         self.stub = stub
         self.is_open = True
         self.has_answered = False
+        self.unasked_until = 0.0
         self.pending_sync: int | None = None
 
 
@@ -104,11 +106,14 @@ class Subscription:
     def manifest(self, digest: str) -> Manifest | None:
         """None if the registry cannot say."""
         stream = self._stream
-        if stream is None or not stream.has_answered:
+        if stream is None or not stream.has_answered or time.monotonic() < stream.unasked_until:
             return None
+        request, started = pb.GetManifestRequest(digest=digest), time.monotonic()
         try:
-            reply = stream.stub.GetManifest(pb.GetManifestRequest(digest=digest), _ANSWER_SECONDS)
+            reply = stream.stub.GetManifest(request, _MANIFEST_SECONDS)
         except (grpc.RpcError, ValueError):  # ValueError: the channel was closed meanwhile
+            if time.monotonic() - started > _MANIFEST_SECONDS / 2:  # spare later loads this wait
+                stream.unasked_until = time.monotonic() + 10 * _MANIFEST_SECONDS
             return None
         return decode_manifest(reply.manifest)
 

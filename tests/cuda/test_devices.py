@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from lorafleet import cuda_ipc
 from lorafleet.errors import NoRoomError
+from lorafleet.weights import map_file
 from lorafleet.worker_agent.devices import open_device
-from tests.support.adapters import write_adapter
-from tests.support.layouts import layout_of
+from tests.support.layouts import layout_of, save_tensors
 
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 BUSY_CYCLES = 2_000_000_000  # about a second of one GPU thread
@@ -40,10 +40,7 @@ def stage(name, folder):
     device, all_staged = open_device(name), []
 
     def run(file=None, layout=None, is_filled=True):
-        seed = len(all_staged)
-        if file is None:
-            adapter = write_adapter(folder / str(seed), seed=seed, width=4096, rank=64, modules=8)
-            file = adapter / "adapter_model.safetensors"
+        file = file or write_weights(folder / str(len(all_staged)))
         layout = layout or layout_of(file)
         staged = device.stage(file, file.stat().st_size, layout, is_filled=is_filled)
         all_staged.append(staged)
@@ -52,6 +49,13 @@ def stage(name, folder):
     yield run
     for staged in all_staged:
         staged.close()
+
+
+def write_weights(path):
+    """16 MiB of random values."""
+    shapes = {"A": (64, 4096), "B": (4096, 64)}
+    tensors = {f"{n}.lora_{m}.weight": torch.randn(shapes[m]) for n in range(8) for m in shapes}
+    return save_tensors(tensors, path)
 
 
 def assert_holds(weights, expected):
@@ -79,7 +83,7 @@ def test_mixed_dtypes_and_left_out_tensors_keep_their_values(stage, folder):
         "alpha": torch.tensor(4.0),
         "rank": torch.tensor(3),
     }
-    save_file(tensors, folder / "mixed")
+    save_tensors(tensors, folder / "mixed")
     layout = layout_of(folder / "mixed")
     served = tuple(spec for spec in layout.tensors if spec.key != "base")
     promote, _ = stage(folder / "mixed", dataclasses.replace(layout, tensors=served))
@@ -114,6 +118,13 @@ def test_neither_staging_nor_a_stray_write_changes_the_file(stage):
     assert (file.stat().st_mtime_ns, file.read_bytes() == original) == (1, True)
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_missing_file_is_an_error_and_never_a_file_of_zeros(folder, shared):
+    with pytest.raises(FileNotFoundError):
+        map_file(folder / "gone", 4096, shared=shared)
+    assert list(folder.iterdir()) == []
+
+
 @on_gpu
 def test_promotion_is_page_locked_and_does_not_wait_for_the_engine(stage, caplog):
     promote, file = stage()
@@ -131,7 +142,7 @@ def test_promotion_is_page_locked_and_does_not_wait_for_the_engine(stage, caplog
 @on_gpu
 def test_engine_reads_only_after_the_copy(name, folder):
     device = open_device(name)
-    file = write_adapter(folder, seed=77, width=4096, rank=64) / "adapter_model.safetensors"
+    file = write_weights(folder / "weights")
     staged = device.stage(file, file.stat().st_size, layout_of(file), is_filled=True)
     with torch.cuda.stream(device._stream):
         torch.cuda._sleep(BUSY_CYCLES)
@@ -169,14 +180,16 @@ def test_gpu_that_is_out_of_memory_is_an_error_with_the_size(stage):
 
 
 READER = """
-import json, sys
+import json, sys, threading
 from lorafleet import cuda_ipc
 fields = json.loads(sys.argv[1])
 shared = cuda_ipc.SharedBlock(**fields | {"handle": bytes.fromhex(fields["handle"])})
-block = cuda_ipc.map_shared(shared, lambda: print("unmapped"))
+unmapped = threading.Event()
+block = cuda_ipc.map_shared(shared, unmapped.set)
 print(block.sum().item())
 block[0] += 1
 del block
+print(unmapped.wait(60))
 """
 
 
@@ -188,5 +201,5 @@ def test_another_process_maps_the_same_gpu_memory(stage):
     shared = cuda_ipc.share(weights.block)
     fields = json.dumps(dataclasses.asdict(shared) | {"handle": shared.handle.hex()})
     output = subprocess.check_output([sys.executable, "-c", READER, fields], text=True)
-    assert output.split() == [str(total), "unmapped"]
+    assert output.split() == [str(total), "True"]
     assert weights.block[0].item() == (first + 1) % 256

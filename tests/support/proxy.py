@@ -22,6 +22,8 @@ class Proxy:
         self.stalled = set()
         #: While true, each request's connection is closed unanswered.
         self.is_down = False
+        #: If set, each new connection carries about this many bytes a second.
+        self.rate = None
         self._upstream_port = upstream_port
         self._delay = delay
         self._is_closed = False
@@ -50,7 +52,9 @@ class Proxy:
         with client, socket.create_connection(("127.0.0.1", self._upstream_port)) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            replies = threading.Thread(target=_splice, args=(server, client), daemon=True)
+            replies = threading.Thread(
+                target=_splice, args=(server, client, self.rate), daemon=True
+            )
             replies.start()
             with suppress(OSError):
                 self._forward_requests(client, server)
@@ -70,13 +74,15 @@ class Proxy:
             server.sendall(data)
 
 
-def _splice(source, target):
+def _splice(source, target, rate):
     """The kernel moves the bytes, so that the proxy takes little CPU from what is measured."""
     pipe_out, pipe_in = os.pipe()
     with suppress(OSError):
         fcntl.fcntl(pipe_in, fcntl.F_SETPIPE_SZ, _BLOCK)
     with suppress(OSError):
-        while count := os.splice(source.fileno(), pipe_in, _BLOCK):
+        while count := os.splice(source.fileno(), pipe_in, rate // 20 if rate else _BLOCK):
+            if rate:
+                time.sleep(count / rate)
             while count:
                 count -= os.splice(pipe_out, target.fileno(), count)
     os.close(pipe_out)

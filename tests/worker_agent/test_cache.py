@@ -208,3 +208,14 @@ def test_chaos_of_requests_serves_right_bytes_and_leaks_nothing(
     assert client.workers()[0].device_used_bytes == 0
     wait_until(lambda: not any(str(host_dir) in m.path for m in psutil.Process().memory_maps()))
     assert len(loaders()) <= 4
+
+
+def test_lease_may_end_on_a_thread_that_is_inside_the_cache(start_agent, publish):
+    """The garbage collector does that to a lease in an abandoned generator."""
+    first, second = publish("a"), publish("b")
+    agent = start_agent(device_memory=slots(1, first))
+    lease = agent.acquire("a")
+    with agent._dispatcher.cache._lock:
+        lease.release()
+    with agent.acquire("b") as other:
+        assert_serves(other, second)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lorafleet.errors import InvalidArgumentError, NoRoomError, PreconditionError
+from lorafleet.errors import DeadlineError, InvalidArgumentError, NoRoomError, PreconditionError
 from tests.support.leases import WEIGHTS, assert_serves, loaders, slots, use, weights_files
 from tests.support.waiting import wait_until
 
@@ -72,20 +72,58 @@ def test_damaged_file_is_not_adopted(start_agent, publish, host_dir, finder, dam
         assert (lease.path / "adapter_config.json").read_text() == config
 
 
-@pytest.mark.parametrize("damage", ["written", "removed", "wiped"])
+@pytest.mark.parametrize("damage", ["written", "removed", "wiped", "config"])
 def test_file_changed_under_a_running_agent_is_loaded_again(agent, publish, host_dir, damage):
     version = publish("a")
     with agent.acquire("a") as lease:
-        file = lease.path / WEIGHTS
+        file, config = lease.path / WEIGHTS, (lease.path / "adapter_config.json").read_text()
     if damage == "written":
         flip_last_bit(file, keep_time=False)
     elif damage == "removed":
         file.unlink()
+    elif damage == "config":
+        file.with_name("adapter_config.json").write_text(config.replace("8", "9"))
     else:
         shutil.rmtree(host_dir)
     with agent.acquire("a") as lease:
         assert_serves(lease, version, version.uri)
+        assert (lease.path / "adapter_config.json").read_text() == config
     wait_until(lambda: len(weights_files(host_dir)) == 1)
+
+
+def test_pin_and_saved_catalog_come_back_after_a_wipe_without_a_request(
+    agent, client, publish, host_dir
+):
+    publish("a")
+    client.pin("a")
+    wait_until(lambda: weights_files(host_dir) and list(host_dir.glob("*/catalog-*")))
+    shutil.rmtree(host_dir)
+    wait_until(lambda: weights_files(host_dir) and list(host_dir.glob("*/catalog-*")))
+
+
+def test_prepared_file_that_was_removed_costs_no_request(start_agent, publish, host_dir):
+    *_, last = (publish(name, width=4096, rank=16, modules=9) for name in "abc")
+    agent = start_agent()
+    use(agent, "a", "b")
+    (spare,) = wait_until(lambda: [f for f in host_dir.glob("*/incoming-*") if f.stat().st_size])
+    spare.unlink()
+    with agent.acquire("c") as lease:
+        assert_serves(lease, last, last.uri)
+
+
+def test_giving_up_on_a_peers_download_is_no_failure(start_agent, publish_s3, proxy, inventory):
+    publish_s3("a")
+    downloader, waiter = start_agent(), start_agent(name="gpu-1")
+    proxy.stalled.add("/a/")
+    proxy.requests.clear()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(use, downloader, "a")
+        wait_until(lambda: proxy.gets("/a/"))
+        with pytest.raises(DeadlineError):
+            waiter.acquire("a", timeout=0.1)
+        assert inventory(waiter)["a"].state == "loading"
+        proxy.stalled.clear()
+    wait_until(lambda: inventory(waiter)["a"].state == "resident")
 
 
 def test_folder_outlasts_its_lease_even_when_it_is_doubted(agent, publish):

@@ -246,3 +246,30 @@ def test_worker_that_cannot_reach_the_store_says_so(agent, client, inventory, tm
     (tmp_path / "on another machine").rename(folder)
     with agent.acquire("a") as lease:
         assert_serves(lease, version, tmp_path / "a" / WEIGHTS)
+
+
+def test_slow_link_is_no_stall(start_agent, publish_s3, proxy):
+    version = publish_s3("a", width=4096, rank=16, modules=1)
+    agent = start_agent(stall_timeout=1)
+    proxy.rate = version.size_bytes // 3
+    proxy.requests.clear()
+    with agent.acquire("a") as lease:
+        assert_serves(lease, version)
+    assert proxy.gets("/a/") == 1
+
+
+def test_name_with_a_good_location_does_not_share_anothers_failure(
+    agent, client, publish_s3, s3, proxy, inventory, tmp_path
+):
+    publish_s3("broken")
+    good = client.register("good", s3.upload(tmp_path / "broken", "good")).version
+    s3.client.delete_object(Bucket=s3.bucket, Key=f"broken/{WEIGHTS}")
+    proxy.stalled.add("/broken/")
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(agent.acquire, "broken")
+        wait_until(lambda: "broken" in inventory(agent))
+        second = threads.submit(agent.acquire, "good")
+        wait_until(lambda: "good" in inventory(agent))
+        proxy.stalled.clear()
+        assert isinstance(first.exception(), IntegrityError)
+        assert_serves(second.result(), good)

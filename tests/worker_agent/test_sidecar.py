@@ -107,3 +107,36 @@ def test_device_tensors_of_a_cpu_agent_are_mapped_files(start_agent, publish, so
     start_agent(socket=socket)
     with AgentClient(socket, device_tensors=True) as sidecar, sidecar.acquire("a") as lease:
         assert_serves(lease, version)
+
+
+def test_lease_whose_connection_ended_maps_nothing(start_agent, publish, socket):
+    publish("a")
+    start_agent(socket=socket)
+    with AgentClient(socket) as sidecar:
+        lease = sidecar.acquire("a")
+    with pytest.raises(UnavailableError, match="acquire it again"):
+        _ = lease.tensors
+
+
+SERVER = """
+import sys, threading
+from lorafleet import AgentClient
+from lorafleet.worker_agent import Agent
+registry, host_dir, socket = sys.argv[1:]
+Agent(registry, device="cpu", device_memory="1MiB", host_dir=host_dir, socket=socket)
+
+def serve():
+    threading.main_thread().join()
+    print("served", len(AgentClient(socket).acquire("a").tensors))
+
+threading.Thread(target=serve).start()
+"""
+
+
+def test_unclosed_agent_serves_after_main_returns_and_lets_the_process_end(
+    registry, publish, socket, host_dir, tmp_path
+):
+    publish("a")
+    command = [sys.executable, "-c", SERVER, registry.address, host_dir, socket]
+    with Process(command, tmp_path / "log") as server:
+        assert (server.wait(60), server.log) == (0, "served 4\n")
