@@ -5,14 +5,14 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 
 import psutil
 
 from benchmarks.measuring import Row
 from benchmarks.peers import touch
 from benchmarks.rig import Rig
-from benchmarks.shapes import SMALL, Shape
+from benchmarks.shapes import MEDIUM, SMALL, Shape
 from lorafleet.sizes import MIB
 
 _WARM_UP = 200
@@ -30,8 +30,11 @@ class _Use:
 
 
 def after_churn(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
-    published = rig.published(SMALL)
-    names, budget = cycle(published.names), 10 * published.size
+    # Every hundredth load is a larger one, so that a heap which fragments would show it.
+    small, medium = rig.published(SMALL), rig.published(MEDIUM)
+    smalls, mediums = cycle(small.names), cycle(medium.names)
+    names = (next(smalls if number % 100 else mediums) for number in count())
+    budget = medium.size
     others = set(psutil.Process().children(recursive=True))
     shared_before = shutil.disk_usage(rig.memory).used
 
@@ -46,7 +49,7 @@ def after_churn(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
             threads=sum(process.num_threads() for process in processes),
         )
 
-    with rig.agent(device_memory=4 * published.size, host_memory=budget) as agent:
+    with rig.agent(device_memory=budget, host_memory=budget) as agent:
         uses = []
         for loads in (_WARM_UP, _LOADS):
             for name in islice(names, loads):

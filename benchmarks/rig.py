@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.shapes import Shape, write_adapter
+from benchmarks.shapes import SMALL, Shape, write_adapter
 from lorafleet import Client
 from lorafleet.catalog import Version
 from lorafleet.worker_agent import Agent
@@ -46,8 +46,9 @@ class Rig:
     memory: Path
     _published: dict[Shape, Published] = field(default_factory=dict)
 
-    def published(self, shape: Shape, count: int = 12) -> Published:
+    def published(self, shape: Shape) -> Published:
         if shape not in self._published:
+            count = 24 if shape is SMALL else 12  # more than any benchmark's tiers hold
             stem = shape.label.replace(" ", "")
             file = write_adapter(self.disk / stem, shape)
             uri = self.bucket.upload(file.parent, stem)

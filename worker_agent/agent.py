@@ -105,7 +105,7 @@ class Agent(LeaseSource):
             parts.callback(host.close)
             catalog = LocalCatalog(host.folder, registries, pool)
             parts.callback(catalog.close)
-            downloader = Downloader(host, max_loads, stall_timeout)
+            downloader = Downloader(host, stall_timeout)
             fetcher = Fetcher(
                 host,
                 tier_device,

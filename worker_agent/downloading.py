@@ -36,10 +36,10 @@ class Spare:
 class Downloader:
     """Its errors reach those who only select adapters, so none of them names a location."""
 
-    def __init__(self, host: HostTier, most_idle: int, stall_timeout: float) -> None:
+    def __init__(self, host: HostTier, stall_timeout: float) -> None:
         self._host = host
         self._stall_timeout = stall_timeout
-        self._loaders = LoaderPool(most_idle)
+        self._loaders = LoaderPool()
         self._s3 = S3Settings()
 
     def make_spare(self, size: int) -> Spare:

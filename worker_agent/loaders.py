@@ -15,6 +15,16 @@ from lorafleet.worker_agent.loader_messages import Prepare, Read, Reply
 #: A load that makes no progress for this long stops counting against the limit on loads.
 _SLOW_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 64 * 1024
+#: Each keeps its buffers, so more than this many are not left idle.
+_MOST_IDLE = 2
+#: The streamer frees its buffers after each load, and faulting in new ones is 40% of a load's CPU.
+#: These make glibc keep them, in one heap of huge pages.
+_MALLOC_SETTINGS = (
+    "glibc.malloc.arena_max=1",
+    "glibc.malloc.hugetlb=1",
+    "glibc.malloc.mmap_max=0",
+    f"glibc.malloc.trim_threshold={512 << 20}",
+)
 
 
 class Loader:
@@ -86,8 +96,7 @@ class Loader:
 class LoaderPool:
     """Keeps loaders between loads, since a new one takes a few tenths of a second."""
 
-    def __init__(self, most_idle: int) -> None:
-        self._most_idle = most_idle
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._idle = [Loader()]
         self._busy: set[Loader] = set()
@@ -108,7 +117,7 @@ class LoaderPool:
 
     def give_back(self, loader: Loader) -> None:
         with self._lock:
-            if not self._closed and len(self._idle) < self._most_idle:
+            if not self._closed and len(self._idle) < _MOST_IDLE:
                 self._busy.remove(loader)
                 self._idle.append(loader)
                 return
@@ -130,8 +139,7 @@ class LoaderPool:
 
 
 def _environment() -> dict[str, str]:
-    # The streamer takes new buffers for each load. With huge pages, a load costs a third less CPU.
-    tunables = ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES", "")]
+    tunables = [*_MALLOC_SETTINGS, os.environ.get("GLIBC_TUNABLES", "")]
     return os.environ | {
         "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
