@@ -46,8 +46,6 @@ def in_process(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
             "load_file": lambda: timed(lambda: load_file(published.local_file)),
         }
         seconds = interleaved(runs, 31)
-    for name in crowd:
-        rig.client.delete(name)
     what = "hit in-process, 160 MB"
     yield Row(what, "`load_file` from the page cache", seconds["alone"], seconds["load_file"], 200)
     yield Row(f"{what}, 10,000 resident", "one resident", seconds["crowded"], seconds["alone"], 0.9)

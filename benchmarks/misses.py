@@ -11,7 +11,7 @@ from benchmarks.rig import Published, Rig
 from benchmarks.shapes import LARGE, MEDIUM, SMALL, Shape
 from lorafleet.worker_agent import Agent
 
-_ROUNDS = {SMALL: 31, MEDIUM: 11, LARGE: 7}
+_ROUNDS = {SMALL: 31, MEDIUM: 21, LARGE: 7}
 _IN_A_ROW = {SMALL: 24, MEDIUM: 8, LARGE: 4}
 _DOWNLOAD = "`download_file` + `load_file`"
 _HASHED = "the same with sha256"
