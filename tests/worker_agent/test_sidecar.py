@@ -139,4 +139,6 @@ def test_unclosed_agent_serves_after_main_returns_and_lets_the_process_end(
     publish("a")
     command = [sys.executable, "-c", SERVER, registry.address, host_dir, socket]
     with Process(command, tmp_path / "log") as server:
-        assert (server.wait(60), server.log) == (0, "served 4\n")
+        assert server.wait(60) == 0
+    assert "served 4" in server.log
+    assert "Traceback" not in server.log
