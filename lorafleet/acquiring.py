@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 
 from lorafleet.errors import InvalidArgumentError, LorafleetError
 from lorafleet.lease import Lease, LeaseStack, Selection
@@ -62,7 +63,7 @@ class Request:
         """The outcome of a request that has ended."""
         if self._error:
             # A copy: one failed load ends many requests, and each raise adds a traceback.
-            raise type(self._error)(*self._error.args)
+            raise copy(self._error)
         return self._leases
 
     def _end(self, leases: Sequence[Lease], error: LorafleetError | None) -> bool:

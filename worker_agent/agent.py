@@ -7,6 +7,7 @@ import socket as sockets
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import copy
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
@@ -145,7 +146,7 @@ class Agent(LeaseSource):
             self._subscription.cancel_sync(answers.put)
             raise DeadlineError(f"the registry did not answer within {timeout} s") from None
         if error:
-            raise type(error)(*error.args)
+            raise copy(error)
 
     def wait(self) -> None:
         """Block until the agent is closed. Raises `ConflictError` if another takes its name."""

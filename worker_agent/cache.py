@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from itertools import count
 
@@ -345,7 +346,7 @@ class Cache:
                     next(self._resident_ids), host, host.staged.promote(host.weights_file)
                 )
             except LorafleetError as caught:
-                error = type(caught)(*caught.args)
+                error = copy(caught)  # without its traceback, which refers to the weights
             except Exception:
                 log.exception("promoting %s failed", slot.digest)
                 error = LorafleetError("cannot put the adapter on the device; see the agent's log")

@@ -1,6 +1,7 @@
 """Takes selections to leases: it resolves them, then asks the cache."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 from lorafleet.acquiring import Request
@@ -91,7 +92,7 @@ class Dispatcher:
 
     def _check_open(self) -> None:
         if self.refusal:
-            raise type(self.refusal)(*self.refusal.args)
+            raise copy(self.refusal)
 
 
 class _Miss:
