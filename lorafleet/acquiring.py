@@ -1,7 +1,6 @@
 """The `acquire` calls that an in-process agent and a sidecar's client share."""
 
 import asyncio
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -10,8 +9,9 @@ from copy import copy
 
 from lorafleet.errors import InvalidArgumentError, LorafleetError
 from lorafleet.lease import Lease, LeaseStack, Selection
-
-DEFAULT_TIMEOUT = 120.0
+from lorafleet.offers import Offer
+from lorafleet.timeouts import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
+from lorafleet.timeouts import checked_timeout
 
 #: What a stack may be made of: refs, (ref, strength) pairs and selections.
 Stack = Iterable[str | tuple[str, float | None] | Selection]
@@ -84,6 +84,16 @@ class LeaseSource(ABC):
     @abstractmethod
     def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
         """Leases on all the selections if they can be had at once, else a request. Never waits."""
+
+    def _offers(self, timeout: float | None) -> list[Offer]:
+        raise NotImplementedError
+
+    def offers(self, timeout: float | None = DEFAULT_TIMEOUT) -> list[Offer]:
+        """The adapters that may be selected here, by name, as the agent knows them now."""
+        return self._offers(checked_timeout(timeout))
+
+    async def offers_async(self, timeout: float | None = DEFAULT_TIMEOUT) -> list[Offer]:
+        return await asyncio.to_thread(self.offers, timeout)
 
     def acquire(
         self, ref: str, strength: float | None = None, timeout: float | None = DEFAULT_TIMEOUT
@@ -162,11 +172,7 @@ def _checked(selections: Sequence[Selection], timeout: float | None) -> float | 
                 f"a ref is a string such as 'sql-helper:3', not a {type(selection.ref).__name__}; "
                 "for several adapters use acquire_stack"
             )
-    if timeout is None or timeout == math.inf:
-        return None
-    if not isinstance(timeout, int | float) or not timeout >= 0:
-        raise InvalidArgumentError(f"a timeout is a number of seconds, or None; got {timeout!r}")
-    return min(timeout, threading.TIMEOUT_MAX)
+    return checked_timeout(timeout)
 
 
 def _selections(stack: Stack) -> list[Selection]:

@@ -10,6 +10,7 @@ from lorafleet.acquiring import LeaseSource, Request
 from lorafleet.attachment import Attachment
 from lorafleet.errors import PreconditionError, UnavailableError
 from lorafleet.lease import Lease, Selection
+from lorafleet.offers import Offer
 from lorafleet.wire.channels import socket_target
 
 
@@ -50,6 +51,12 @@ class AgentClient(LeaseSource):
         self.close()
 
     def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        return self._attached().request(selections)
+
+    def _offers(self, timeout: float | None) -> list[Offer]:
+        return self._attached().offers(timeout)
+
+    def _attached(self) -> Attachment:
         if os.getpid() != self._pid:
             raise PreconditionError(
                 "an AgentClient does not survive a fork; make it in the process that uses it"
@@ -59,5 +66,4 @@ class AgentClient(LeaseSource):
                 raise UnavailableError("this AgentClient is closed")
             if self._attachment is None or self._attachment.ended.is_set():
                 self._attachment = Attachment(self._path, self._target, self._device_tensors)
-            attachment = self._attachment
-        return attachment.request(selections)
+            return self._attachment

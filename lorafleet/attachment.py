@@ -1,17 +1,26 @@
 """One connection to a sidecar, on which all of a client's requests travel."""
 
+from __future__ import annotations
+
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
+from copy import copy
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import grpc
 
 from lorafleet.acquiring import Request
+from lorafleet.derived import DerivedTensor
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet.lease import Lease, Selection
+from lorafleet.manifest import Layout
+from lorafleet.offers import Offer
 from lorafleet.refs import parse_ref
 from lorafleet.remote_copy import RemoteCopy
 from lorafleet.strength import as_number
@@ -19,9 +28,15 @@ from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.v1.sidecar_pb2_grpc import SidecarStub
 from lorafleet.wire.channels import open_socket_channel
 from lorafleet.wire.errors import error_for
+from lorafleet.wire.sidecar import decode_offer, encode_derived
+
+if TYPE_CHECKING:
+    from lorafleet.weights import Weights
 
 #: How long the agent gets, after a timeout, to say what the request was waiting for.
 _EXPLANATION_SECONDS = 1.0
+#: How long it gets to write a derived file, once that has its room.
+_WRITING_SECONDS = 60.0
 
 
 class Attachment:
@@ -32,6 +47,7 @@ class Attachment:
         self._request_ids = count(1)
         self._lock = threading.Lock()
         self._waiting: dict[int, Request] = {}
+        self._questions: dict[int, Future[pb.AttachResponse]] = {}
         #: Mappings are kept between leases, until the agent says that it has evicted them.
         self._copies: dict[int, RemoteCopy] = {}
         self._outbox: SimpleQueue[pb.AttachRequest | None] = SimpleQueue()
@@ -56,9 +72,37 @@ class Attachment:
         self._outbox.put(message)
         return request
 
+    def offers(self, timeout: float | None) -> list[Offer]:
+        question = pb.AttachRequest(list_offers=pb.ListOffers(timeout=timeout))
+        answer = self._ask(question, timeout, _EXPLANATION_SECONDS)
+        return list(map(decode_offer, answer.offers.offers))
+
+    def derive(self, message: pb.Derive, timeout: float | None) -> Path:
+        return Path(self._ask(pb.AttachRequest(derive=message), timeout, _WRITING_SECONDS).derived)
+
     def close(self) -> None:
         self._call.cancel()
         self._reader.join()
+
+    def _ask(
+        self, question: pb.AttachRequest, timeout: float | None, grace: float
+    ) -> pb.AttachResponse:
+        question.request_id = next(self._request_ids)
+        with self._lock:
+            if self.ended.is_set():
+                raise self._lost()
+            pending = self._questions[question.request_id] = Future()
+        self._outbox.put(question)
+        try:
+            answer = pending.result(None if timeout is None else timeout + grace)
+        except TimeoutError:
+            raise self._unanswered() from None
+        finally:
+            with self._lock:
+                self._questions.pop(question.request_id, None)
+        if answer.HasField("refusal"):
+            raise error_for(answer.refusal.reason, answer.refusal.message)
+        return answer
 
     def _read(self) -> None:
         error = self._lost()
@@ -72,19 +116,25 @@ class Attachment:
             with self._lock:
                 self.ended.set()
                 waiting, self._waiting = self._waiting, {}
+                questions, self._questions = self._questions, {}
             self._copies.clear()
             self._outbox.put(None)
             self._channel.close()
             for request in waiting.values():
                 request.fail(error)
+            for pending in questions.values():
+                pending.set_exception(copy(error))
 
     def _receive(self, message: pb.AttachResponse) -> None:
         request_id = message.request_id
+        if pending := self._questions.pop(request_id, None):
+            pending.set_result(message)
+            return
         match message.WhichOneof("message"):
             case "granted":
                 # Also for a request that was given up: each copy is described only once.
                 leases = [
-                    self._lease(grant, partial(self._release, request_id, index))
+                    self._lease(grant, request_id, index)
                     for index, grant in enumerate(message.granted.grants)
                 ]
                 if request := self._take(request_id):
@@ -95,19 +145,19 @@ class Attachment:
             case "evicted":
                 self._copies.pop(message.evicted, None)
 
-    def _lease(self, grant: pb.Grant, release: Callable[[], None]) -> Lease:
+    def _lease(self, grant: pb.Grant, request_id: int, index: int) -> Lease:
         if grant.HasField("copy"):
             unmapped = partial(self._outbox.put, pb.AttachRequest(unmapped=grant.copy_id))
             self._copies[grant.copy_id] = RemoteCopy(grant.copy, unmapped, self.ended)
-        copy = self._copies[grant.copy_id]
+        remote = self._copies[grant.copy_id]
         return Lease(
             grant.name,
             grant.version,
             grant.digest,
             grant.strength,
-            copy.path,
-            copy.weights,
-            release,
+            remote.path,
+            _RemoteHold(self, remote, request_id, index),
+            partial(self._release, request_id, index),
         )
 
     def _release(self, request_id: int, index: int) -> None:
@@ -126,16 +176,38 @@ class Attachment:
     def _give_up(self, request_id: int) -> None:
         if request := self._take(request_id):
             self._cancel(request_id)
-            request.fail(
-                UnavailableError(
-                    f"no agent answers at {self._path}; "
-                    "start one with `lorafleet agent --socket`, as the same user"
-                )
-            )
+            request.fail(self._unanswered())
 
     def _take(self, request_id: int) -> Request | None:
         with self._lock:
             return self._waiting.pop(request_id, None)
 
+    def _unanswered(self) -> LorafleetError:
+        return UnavailableError(
+            f"no agent answers at {self._path}; "
+            "start one with `lorafleet agent --socket`, as the same user"
+        )
+
     def _lost(self) -> LorafleetError:
         return UnavailableError(f"the connection to the agent at {self._path} ended; try again")
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteHold:
+    attachment: Attachment
+    remote: RemoteCopy
+    acquire_id: int
+    index: int
+
+    def layout(self) -> Layout:
+        return self.remote.layout
+
+    def weights(self) -> Weights:
+        return self.remote.weights()
+
+    def derive(self, recipe: Sequence[DerivedTensor], timeout: float | None) -> Path:
+        tensors = map(encode_derived, recipe)
+        message = pb.Derive(
+            acquire_id=self.acquire_id, index=self.index, tensors=tensors, timeout=timeout
+        )
+        return self.attachment.derive(message, timeout)

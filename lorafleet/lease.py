@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, overload
+from typing import TYPE_CHECKING, Protocol, Self, overload
 
 from lorafleet.errors import PreconditionError
+from lorafleet.timeouts import DEFAULT_TIMEOUT, checked_timeout
 
 if TYPE_CHECKING:
     import torch
 
+    from lorafleet.derived import DerivedTensor
     from lorafleet.manifest import Layout
     from lorafleet.weights import LoraModule, Weights
 
@@ -25,6 +27,14 @@ class Selection:
     strength: float | None = None
 
 
+class LeasedCopy(Protocol):
+    """What is behind a lease: the agent's own copy, or a sidecar's."""
+
+    def layout(self) -> Layout: ...
+    def weights(self) -> Weights: ...
+    def derive(self, recipe: Sequence[DerivedTensor], timeout: float | None) -> Path: ...
+
+
 class Lease:
     """A verified version that stays resident until the lease is released."""
 
@@ -35,7 +45,7 @@ class Lease:
         digest: str,
         strength: float,
         path: Path,
-        weights: Callable[[], Weights],
+        source: LeasedCopy,
         release: Callable[[], None],
     ) -> None:
         self.name = name
@@ -44,8 +54,8 @@ class Lease:
         self.strength = strength
         #: A local folder with the verified files, valid while the lease is held.
         self.path = path
-        self._get_weights: Callable[[], Weights] | None = weights
-        self._release = release
+        self._source: LeasedCopy | None = source
+        self._release: Callable[[], None] | None = release
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -60,23 +70,36 @@ class Lease:
     @property
     def layout(self) -> Layout:
         """The file's dialect, and where each of its tensors lies."""
-        return self._weights.layout
+        return self._held().layout()
+
+    def derive(
+        self, tensors: Sequence[DerivedTensor], timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Path:
+        """A safetensors file with these tensors, for an engine that would misread the original.
+
+        The agent writes it once, into the host tier and its budget. It is valid while the lease is
+        held. The timeout is for the wait for room.
+        """
+        return self._held().derive(tensors, checked_timeout(timeout))
 
     @cached_property
     def _weights(self) -> Weights:
-        if self._get_weights is None:
-            raise PreconditionError(
-                f"the lease on {self.name}:{self.version} was released; acquire it again"
-            )
-        weights = self._get_weights()
+        weights = self._held().weights()
         weights.begin_use()
         return weights
 
+    def _held(self) -> LeasedCopy:
+        if self._source is None:
+            raise PreconditionError(
+                f"the lease on {self.name}:{self.version} was released; acquire it again"
+            )
+        return self._source
+
     def release(self) -> None:
         """End the lease. A second call does nothing."""
-        if self._get_weights is None:
+        release, self._release, self._source = self._release, None, None
+        if release is None:
             return
-        self._get_weights = None
         # A released lease that is still referenced must not keep device memory alive.
         cached = self.__dict__
         cached.pop("tensors", None)
@@ -85,7 +108,7 @@ class Lease:
             if weights := cached.pop("_weights", None):
                 weights.end_use()
         finally:
-            self._release()
+            release()
 
     def __enter__(self) -> Self:
         return self

@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lorafleet.errors import IntegrityError, PreconditionError, UnavailableError
-from lorafleet.manifest import WEIGHTS_FILE
+from lorafleet.manifest import WEIGHTS_FILE, Layout
 from lorafleet.packing import pack
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.wire.manifests import decode_layout
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class RemoteCopy:
-    """Mapped at first use, so that a client which only wants `path` needs no torch."""
+    """Mapped at first use, so that a client which only wants files needs no torch."""
 
     def __init__(
         self, message: pb.Copy, on_unmapped: Callable[[], None], disconnected: threading.Event
@@ -31,6 +32,10 @@ class RemoteCopy:
         self._weights: Weights | None = None
         self._on_unmapped = on_unmapped
         self._if_never_mapped = weakref.finalize(self, on_unmapped)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return decode_layout(self._message.layout)
 
     def weights(self) -> Weights:
         with self._lock:
@@ -51,9 +56,8 @@ class RemoteCopy:
     def _map_file(self) -> Weights:
         from lorafleet.weights import map_weights
 
-        layout = decode_layout(self._message.layout)
         try:
-            return map_weights(self.path / WEIGHTS_FILE, self._message.file_size, layout)
+            return map_weights(self.path / WEIGHTS_FILE, self._message.file_size, self.layout)
         except OSError:
             raise PreconditionError(
                 f"cannot map {self.path}; run as the agent's user, "
@@ -64,7 +68,7 @@ class RemoteCopy:
         from lorafleet.cuda_ipc import SharedBlock, map_shared
         from lorafleet.weights import Weights
 
-        cuda, layout = self._message.cuda, decode_layout(self._message.layout)
+        cuda, layout = self._message.cuda, self.layout
         shared = SharedBlock(cuda.device_uuid, cuda.handle, cuda.offset, cuda.size_bytes)
         block = map_shared(shared, self._on_unmapped)
         self._if_never_mapped.detach()

@@ -9,7 +9,7 @@ import torch
 from lorafleet.manifest import DTYPE_SIZES, Layout, ModuleKind, ModuleSpec
 from lorafleet.packing import Packing, is_aligned, pack
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16,
     "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32, "F32": torch.float32,
     "I64": torch.int64, "F64": torch.float64,
@@ -81,7 +81,7 @@ def _views(
 ) -> dict[str, torch.Tensor]:
     # One typed view per dtype, then one as_strided per tensor: the cheapest way that torch has.
     typed = {
-        dtype: block[: len(block) - len(block) % DTYPE_SIZES[dtype]].view(_DTYPES[dtype])
+        dtype: block[: len(block) - len(block) % DTYPE_SIZES[dtype]].view(DTYPES[dtype])
         for dtype in {spec.dtype for spec in layout.tensors}
     }
     strides = {shape: _strides(shape) for shape in {spec.shape for spec in layout.tensors}}

@@ -7,14 +7,11 @@ import socket as sockets
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from copy import copy
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Self
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource, Request
 from lorafleet.errors import (
-    DeadlineError,
     InvalidArgumentError,
     LorafleetError,
     PreconditionError,
@@ -23,6 +20,7 @@ from lorafleet.errors import (
 from lorafleet.fit import open_base_model
 from lorafleet.fleet import Worker
 from lorafleet.lease import Lease, Selection
+from lorafleet.offers import Offer
 from lorafleet.refs import check_fleet_name
 from lorafleet.sizes import parse_size
 from lorafleet.wire.channels import registry_address, split_address
@@ -124,7 +122,6 @@ class Agent(LeaseSource):
             subscription: Subscription = Subscription(registries, worker, follower)
             parts.callback(subscription.close)
             inventory.on_news = subscription.wake
-            self._subscription = subscription
             self._dispatcher = Dispatcher(catalog, cache, subscription)
             if socket is not None:
                 sidecar = Sidecar(Path(socket), self._dispatcher)
@@ -138,15 +135,7 @@ class Agent(LeaseSource):
 
         Changes arrive by themselves within moments. This is for a script that must not race them.
         """
-        answers: SimpleQueue[LorafleetError | None] = SimpleQueue()
-        self._subscription.sync(answers.put)
-        try:
-            error = answers.get(timeout=timeout)
-        except Empty:
-            self._subscription.cancel_sync(answers.put)
-            raise DeadlineError(f"the registry did not answer within {timeout} s") from None
-        if error:
-            raise copy(error)
+        self._dispatcher.sync(timeout)
 
     def wait(self) -> None:
         """Block until the agent is closed. Raises `ConflictError` if another takes its name."""
@@ -168,12 +157,19 @@ class Agent(LeaseSource):
         self.close()
 
     def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        self._check_not_forked()
+        return self._dispatcher.request(selections)
+
+    def _offers(self, timeout: float | None) -> list[Offer]:
+        self._check_not_forked()
+        return self._dispatcher.offers(timeout)
+
+    def _check_not_forked(self) -> None:
         if os.getpid() != self._pid:
             raise PreconditionError(
                 "an Agent does not survive a fork; make it in the process that uses it, "
                 "or reach it with an AgentClient"
             )
-        return self._dispatcher.request(selections)
 
     def _refuse_requests(self, reason: LorafleetError) -> None:
         """An agent that will never hear of another revocation must not serve on."""

@@ -12,12 +12,15 @@ from contextlib import contextmanager
 from copy import copy
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 from lorafleet.catalog import Version
+from lorafleet.derived import Blueprint
 from lorafleet.errors import DeadlineError, LorafleetError, ModelMismatchError, UnavailableError
 from lorafleet.worker_agent import room_errors
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.daemon_pool import DaemonPool
+from lorafleet.worker_agent.derivations import Derivation, Derivations
 from lorafleet.worker_agent.devices import Device
 from lorafleet.worker_agent.downloading import Downloader, Spare
 from lorafleet.worker_agent.fetching import Attempt, HostCopy
@@ -55,6 +58,7 @@ class Cache:
         self._spares = Spares(
             self._lock, policy, self.contents, janitor, downloader, self._is_quiet
         )
+        self._derivations = Derivations(self._editing, policy, self.contents, self._spares, janitor)
         #: The claims that wait for room.
         self._blocked: dict[Claim, None] = {}
         self._prefetches: dict[Claim, None] = {}
@@ -90,12 +94,28 @@ class Cache:
         if self._lock.acquire(blocking=False):
             try:
                 slot = self._slots[digest]
-                if not self._blocked and slot.is_settled():
+                if not self._has_waiters() and slot.is_settled():
                     self._end_lease(slot)
                     return
             finally:
                 self._lock.release()
         self._threads.post(partial(self._release_and_advance, digest))
+
+    def derive(
+        self, digest: str, host: HostCopy, blueprint: Blueprint, timeout: float | None
+    ) -> tuple[Path, Callable[[], None]]:
+        """A file derived from a leased copy, and what ends the hold on it without waiting."""
+        with self._editing():
+            if self._is_closed:
+                raise UnavailableError("the agent is closed")
+            wish = self._derivations.want(digest, host, blueprint)
+        end = partial(self._end_derivation, wish)
+        try:
+            path = self._derivations.make(wish, host, blueprint, timeout)
+        except BaseException:
+            end()
+            raise
+        return path, partial(self._threads.post, end)
 
     def is_resident(self, digest: str) -> bool:
         slot = self._slots.get(digest)
@@ -160,6 +180,7 @@ class Cache:
         with self._editing():
             self._is_closed = True
             self._blocked.clear()
+            self._derivations.close()
             for claim in {claim for slot in self._slots.values() for claim in slot.waiting}:
                 self._fail(claim, UnavailableError("the agent was closed"))
             self._spares.drop(self._spares.take())
@@ -176,13 +197,28 @@ class Cache:
     def _editing(self) -> Iterator[None]:
         with self._lock:
             yield
+            self._advance_derivations()  # first: each has a lease, which waiting keeps from others
             while self._room_changed and self._blocked:
                 self._room_changed = False
                 for claim in sorted(self._blocked, key=lambda claim: claim.priority):
                     self._advance(claim)
+                self._advance_derivations()
             work, self._after_unlock = self._after_unlock, []
         for step in work:
             step()
+
+    def _has_waiters(self) -> bool:
+        return bool(self._blocked or self._derivations.waiting)
+
+    def _advance_derivations(self) -> None:
+        if self._derivations.waiting:
+            stalled = (claim for claim in self._blocked if claim.holds_host)
+            self._derivations.advance(digest for claim in stalled for digest in claim.versions)
+
+    def _end_derivation(self, wish: Derivation) -> None:
+        with self._editing():
+            self._derivations.end(wish)
+            self._room_changed = True
 
     def _check_fits(self, claim: Claim) -> bool:
         is_new_pin = not all(map(self._policy.is_pinned, claim.versions))
@@ -380,4 +416,4 @@ class Cache:
         self._room_changed = True
 
     def _is_quiet(self) -> bool:
-        return not self._is_closed and not self._blocked and self._loads.is_idle()
+        return not self._is_closed and not self._has_waiters() and self._loads.is_idle()

@@ -14,7 +14,7 @@ from lorafleet.worker_agent.fetching import HostCopy
 from lorafleet.worker_agent.host_tier import HostTier
 from lorafleet.worker_agent.janitor import Janitor
 from lorafleet.worker_agent.policy import CachePolicy
-from lorafleet.worker_agent.slots import Damage, Resident, Slot
+from lorafleet.worker_agent.slots import Damage, DerivedFile, Resident, Slot
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Contents:
         #: Called with the id of each resident that leaves the device tier.
         self.on_demote: Callable[[int], None] = lambda resident_id: None
         self.slots: dict[str, Slot] = {}
+        self._derived: dict[str, DerivedFile] = {}
         self._policy = policy
         self._host = host
         self._janitor = janitor
@@ -58,6 +59,18 @@ class Contents:
         self._policy.host.release(slot.digest, now)
         if not slot.is_settled():
             self.tidy(slot)
+
+    def derived_file(self, slot: Slot, key: str) -> DerivedFile:
+        """The file of a key that the policy has admitted."""
+        if key not in self._derived:
+            self._derived[key] = DerivedFile(slot.digest, self._host.derived_path())
+            slot.derived.add(key)
+        return self._derived[key]
+
+    def let_go_of_derived(self, key: str) -> None:
+        self._policy.host.release(key, time.monotonic())
+        if not self._derived[key].is_written and self._policy.host.is_idle(key):
+            self._drop_derived(key)
 
     def doom(self, digest: str) -> None:
         if slot := self.slots.get(digest):
@@ -92,8 +105,9 @@ class Contents:
 
     def drop(self, evicted: list[str]) -> None:
         """Free what the policy has evicted from the host tier."""
-        for digest in evicted:
-            slot = self.slots[digest]
+        for key in self._derived.keys() & evicted:
+            self._drop_derived(key)
+        for slot in filter(None, map(self.slots.get, evicted)):
             self._drop_files(slot)
             self.tidy(slot)
 
@@ -140,8 +154,18 @@ class Contents:
         folders = [*slot.doubtful, *([slot.host.folder] if slot.host else [])]
         slot.doubtful = []
         self._unmap(slot)
+        for key in list(slot.derived):
+            self._drop_derived(key)
         if folders:
             self._janitor.submit(partial(self._remove_folders, folders))
+
+    def _drop_derived(self, key: str) -> None:
+        file = self._derived.pop(key)
+        self.slots[file.digest].derived.remove(key)
+        if key in self._policy.host:
+            self._policy.remove(key)
+        self._janitor.submit(partial(file.path.unlink, missing_ok=True))
+        self.on_change(file.digest)
 
     def _remove_folders(self, folders: list[Path]) -> None:
         for folder in folders:

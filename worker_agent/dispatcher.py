@@ -1,8 +1,10 @@
 """Takes selections to leases: it resolves them, then asks the cache."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from copy import copy
-from functools import partial
+from queue import Empty, SimpleQueue
 
 from lorafleet.acquiring import Request
 from lorafleet.catalog import Version
@@ -14,31 +16,18 @@ from lorafleet.errors import (
     UnavailableError,
 )
 from lorafleet.lease import Lease, Selection
+from lorafleet.offers import Offer, offers_of
 from lorafleet.refs import Ref, parse_ref
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.load_queue import Priority
 from lorafleet.worker_agent.local_catalog import LocalCatalog
-from lorafleet.worker_agent.slots import Claim, Resident
+from lorafleet.worker_agent.resident_lease import ResidentLease
+from lorafleet.worker_agent.slots import Claim
 from lorafleet.worker_agent.subscription import Subscription
 
 _CLAIMS_PER_REQUEST = 3
 
 Chosen = list[tuple[Version, float]]
-
-
-class ResidentLease(Lease):
-    def __init__(
-        self, version: Version, strength: float, resident: Resident, release: Callable[[], None]
-    ) -> None:
-        self.resident: Resident | None = resident
-        folder, name, number = resident.host.folder, version.name, version.number
-        super().__init__(
-            name, number, version.digest, strength, folder, lambda: resident.weights, release
-        )
-
-    def release(self) -> None:
-        self.resident = None
-        super().release()
 
 
 class Dispatcher:
@@ -70,6 +59,28 @@ class Dispatcher:
             miss.claim(chosen)
         return miss.request
 
+    def sync(self, timeout: float | None) -> None:
+        """Wait until the catalog holds every write that the registry has acknowledged."""
+        answers: SimpleQueue[LorafleetError | None] = SimpleQueue()
+        self.subscription.sync(answers.put)
+        try:
+            error = answers.get(timeout=timeout)
+        except Empty:
+            self.subscription.cancel_sync(answers.put)
+            raise DeadlineError(f"the registry did not answer within {timeout} s") from None
+        if error:
+            raise copy(error)
+
+    def offers(self, timeout: float | None) -> list[Offer]:
+        """Like a request, it waits for a registry that comes up later, if there is no catalog."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self.subscription.is_settled or self.catalog.position is None:
+            self._check_open()
+            with suppress(UnavailableError):
+                self.sync(None if deadline is None else max(0, deadline - time.monotonic()))
+        self._check_open()
+        return offers_of(list(self.catalog.entries.values()), self.catalog.serves)
+
     def choose(self, refs: Sequence[tuple[Ref, float | None]]) -> Chosen:
         return [self.catalog.resolve(ref, strength) for ref, strength in refs]
 
@@ -78,7 +89,7 @@ class Dispatcher:
         if residents is None:
             return None
         return [
-            ResidentLease(version, strength, resident, partial(self.cache.release, version.digest))
+            ResidentLease(version, strength, resident, self.cache)
             for (version, strength), resident in zip(chosen, residents, strict=True)
         ]
 

@@ -3,6 +3,7 @@
     ROOT/WORKER@RUN/               one running agent's folder, locked while it runs
         HEX/STAY/                  a version's files; each stay in the tier has a new folder
         incoming-ID                a download, which moves into a version's folder once verified
+        derived-ID.safetensors     a version's weights in the form that an engine needs
     ROOT/HEX.lock                  held by whichever agent is downloading that digest
 
 A file is freed when its last link and mapping go. Its pages are never reused.
@@ -34,6 +35,10 @@ _AGENT_FOLDERS = "*@" + "[0-9a-f]" * 12
 
 def default_root() -> Path:
     return Path("/dev/shm") / f"lorafleet-{os.getuid()}"
+
+
+def seal(path: Path) -> None:
+    os.utime(path, ns=(_SEALED_NS, _SEALED_NS))
 
 
 def is_sealed(path: str, size: int) -> bool:
@@ -95,6 +100,9 @@ class HostTier:
         path.touch(mode=0o600, exist_ok=False)
         return path
 
+    def derived_path(self) -> Path:
+        return self.folder / f"derived-{_random_id()}.safetensors"
+
     def link(self, copy: Path) -> Path:
         """A link of our own to the weights in one of the `copies`."""
         path = self._incoming()
@@ -109,8 +117,8 @@ class HostTier:
         try:
             if config is not None:
                 (stay / CONFIG_FILE).write_bytes(config)
-                os.utime(stay / CONFIG_FILE, ns=(_SEALED_NS, _SEALED_NS))
-            os.utime(verified, ns=(_SEALED_NS, _SEALED_NS))
+                seal(stay / CONFIG_FILE)
+            seal(verified)
             verified.rename(stay / WEIGHTS_FILE)
         except OSError:
             self.remove(stay)
@@ -142,7 +150,7 @@ class HostTier:
     def close(self) -> None:
         """Leave the files for this worker's next run."""
         with suppress(OSError):
-            self._remove_incoming()
+            self._remove_unverifiable()
             os.utime(self.folder)
         if self._own_lock is not None:
             os.close(self._own_lock)
@@ -168,7 +176,7 @@ class HostTier:
         for earlier in self._stopped_agents():
             if earlier.name.rpartition("@")[0] == worker:
                 earlier.rename(self.folder)
-                self._remove_incoming()
+                self._remove_unverifiable()
                 return
         self.folder.mkdir()
 
@@ -186,8 +194,8 @@ class HostTier:
                     os.close(descriptor)
                     yield folder
 
-    def _remove_incoming(self) -> None:
-        for path in self.folder.glob("incoming-*"):
+    def _remove_unverifiable(self) -> None:
+        for path in (*self.folder.glob("incoming-*"), *self.folder.glob("derived-*")):
             path.unlink(missing_ok=True)
 
 

@@ -148,6 +148,15 @@ class CachePolicy:
             self.device.admit(sizes)
         return victims
 
+    def admit_derived(self, key: str, size: int) -> list[str] | None:
+        """Hold a file that only the host tier has. Returns what it evicted, or None to wait."""
+        return self.admit_to_host({key: Footprint(host=size)})
+
+    def could_fit_beside(self, staying: Iterable[str], size: int) -> bool:
+        """Whether the host tier has this much room beside the pins and some of its entries."""
+        unpinned = (self.host.size(digest) or 0 for digest in staying if digest not in self._pins)
+        return self.pinned.host + sum(unpinned) + size <= self.budget.host
+
     def remove(self, digest: str) -> None:
         """Take an idle entry out of both tiers."""
         self.host.remove(digest)

@@ -11,6 +11,7 @@ from typing import Any, cast
 import grpc
 
 from lorafleet.errors import InvalidArgumentError, PreconditionError
+from lorafleet.sizes import MIB
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.v1.sidecar_pb2_grpc import add_SidecarServicer_to_server
 from lorafleet.wire.channels import socket_target
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 #: Each client keeps two threads, however many leases it holds or waits for.
 MAX_CLIENTS = 256
+_LARGEST_RECIPE = 64 * MIB
 
 
 class Sidecar:
@@ -31,7 +33,11 @@ class Sidecar:
         target = socket_target(path)
         self._lock_file = _claim_path(path)
         self._threads = DaemonPool("lorafleet-sidecar")
-        self._server = grpc.server(cast(Any, self._threads), maximum_concurrent_rpcs=MAX_CLIENTS)
+        self._server = grpc.server(
+            cast(Any, self._threads),
+            options=[("grpc.max_receive_message_length", _LARGEST_RECIPE)],
+            maximum_concurrent_rpcs=MAX_CLIENTS,
+        )
         add_SidecarServicer_to_server(cast(Any, self), self._server)
         try:
             self._server.add_insecure_port(target)

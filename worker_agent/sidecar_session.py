@@ -1,5 +1,6 @@
 """One sidecar client's requests and leases, which end with its connection."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
@@ -8,14 +9,18 @@ from queue import SimpleQueue
 
 from lorafleet import cuda_ipc
 from lorafleet.acquiring import Request
-from lorafleet.errors import LorafleetError
+from lorafleet.errors import LorafleetError, PreconditionError
 from lorafleet.lease import Lease, LeaseStack, Selection
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.weights import Weights
 from lorafleet.wire.manifests import encode_layout
+from lorafleet.wire.sidecar import decode_derived, encode_offer
 from lorafleet.worker_agent.devices import CudaWeights
-from lorafleet.worker_agent.dispatcher import Dispatcher, ResidentLease
+from lorafleet.worker_agent.dispatcher import Dispatcher
+from lorafleet.worker_agent.resident_lease import ResidentLease
 from lorafleet.worker_agent.slots import Resident
+
+log = logging.getLogger(__name__)
 
 
 class Session:
@@ -49,6 +54,10 @@ class Session:
                 self._cancel(request_id)
             case "unmapped":
                 self._shared.pop(message.unmapped, None)
+            case "list_offers":
+                self._answer_later(request_id, partial(self._offers, message.list_offers))
+            case "derive":
+                self._answer_later(request_id, partial(self._derive, message.derive))
 
     def responses(self) -> Iterator[pb.AttachResponse]:
         while prepare := self._outbox.get():
@@ -67,6 +76,33 @@ class Session:
         for request_id in request_ids:
             self._cancel(request_id)
         self._shared.clear()
+
+    def _answer_later(self, request_id: int, question: Callable[[], pb.AttachResponse]) -> None:
+        """On a thread of its own, since it may wait, and the client's releases must not."""
+
+        def answer() -> None:
+            try:
+                response = question()
+            except LorafleetError as error:
+                response = _refusal(request_id, error)
+            except Exception:
+                log.exception("answering a client failed")
+                response = _refusal(request_id, LorafleetError("the agent failed; see its log"))
+            response.request_id = request_id
+            self._outbox.put(lambda: response)
+
+        threading.Thread(target=answer, name="lorafleet-question", daemon=True).start()
+
+    def _offers(self, message: pb.ListOffers) -> pb.AttachResponse:
+        offers = self._dispatcher.offers(_timeout(message))
+        return pb.AttachResponse(offers=pb.Offers(offers=map(encode_offer, offers)))
+
+    def _derive(self, message: pb.Derive) -> pb.AttachResponse:
+        lease = self._held.get(message.acquire_id, {}).get(message.index)
+        if lease is None:
+            raise PreconditionError("the lease was released; acquire it again")
+        path = lease.derive(list(map(decode_derived, message.tensors)), _timeout(message))
+        return pb.AttachResponse(derived=str(path))
 
     def _acquire(self, request_id: int, message: pb.Acquire) -> None:
         self._cancel(request_id)  # a reused id must not orphan leases
@@ -165,6 +201,10 @@ def _describe(resident: Resident, device_tensors: bool) -> pb.Copy:
         weights.copied.synchronize()  # the client's streams cannot wait for an event of ours
         copy.cuda.CopyFrom(pb.CudaMemory(**asdict(cuda_ipc.share(weights.block))))
     return copy
+
+
+def _timeout(message: pb.ListOffers | pb.Derive) -> float | None:
+    return message.timeout if message.HasField("timeout") else None
 
 
 def _refusal(request_id: int, error: LorafleetError) -> pb.AttachResponse:

@@ -1,6 +1,7 @@
 """The cache's records: what it has of each digest, and who is waiting for it."""
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,16 @@ class Damage:
 
     host: HostCopy | None
     resident: Resident | None
+
+
+@dataclass(eq=False, slots=True)
+class DerivedFile:
+    """A file that has its room in the host tier. Whoever takes `writing` first writes it."""
+
+    digest: str
+    path: Path
+    writing: threading.Lock = field(default_factory=threading.Lock)
+    is_written: bool = False
 
 
 class Claim:
@@ -86,6 +97,8 @@ class Slot:
     resident: Resident | None = None
     #: Folders that are not trusted: from an earlier run, or changed since they were verified.
     doubtful: list[Path] = field(default_factory=list)
+    #: The keys of the files that were derived from it.
+    derived: set[str] = field(default_factory=set)
     load: Load | None = None
     is_promoting: bool = False
     waiting: dict[Claim, None] = field(default_factory=dict)

@@ -31,8 +31,10 @@ class AttachRequest(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     UNMAPPED_FIELD_NUMBER: _builtins.int
+    LIST_OFFERS_FIELD_NUMBER: _builtins.int
+    DERIVE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
-    """Chosen by the client for an `acquire`, and repeated in later messages about it."""
+    """Chosen by the client for an `acquire` or a question, and repeated in later messages about it."""
     expire: _builtins.bool
     """The client's timeout has passed: fail the request, saying what it was waiting for."""
     cancel: _builtins.bool
@@ -45,6 +47,14 @@ class AttachRequest(_message.Message):
     def acquire(self) -> Global___Acquire:
         """Asks for leases."""
 
+    @_builtins.property
+    def list_offers(self) -> Global___ListOffers:
+        """Asks what may be selected."""
+
+    @_builtins.property
+    def derive(self) -> Global___Derive:
+        """Asks for a derived file."""
+
     def __init__(
         self,
         *,
@@ -54,12 +64,14 @@ class AttachRequest(_message.Message):
         cancel: _builtins.bool = ...,
         release: _builtins.int = ...,
         unmapped: _builtins.int = ...,
+        list_offers: Global___ListOffers | None = ...,
+        derive: Global___Derive | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "cancel", b"cancel", "expire", b"expire", "message", b"message", "release", b"release", "unmapped", b"unmapped"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "cancel", b"cancel", "derive", b"derive", "expire", b"expire", "list_offers", b"list_offers", "message", b"message", "release", b"release", "unmapped", b"unmapped"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "cancel", b"cancel", "expire", b"expire", "message", b"message", "release", b"release", "request_id", b"request_id", "unmapped", b"unmapped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acquire", b"acquire", "cancel", b"cancel", "derive", b"derive", "expire", b"expire", "list_offers", b"list_offers", "message", b"message", "release", b"release", "request_id", b"request_id", "unmapped", b"unmapped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["acquire", "expire", "cancel", "release", "unmapped"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["acquire", "expire", "cancel", "release", "unmapped", "list_offers", "derive"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -75,10 +87,14 @@ class AttachResponse(_message.Message):
     GRANTED_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    OFFERS_FIELD_NUMBER: _builtins.int
+    DERIVED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request that is answered; 0 for `evicted`."""
     evicted: _builtins.int
     """The copy with this id has left the device tier, so the client should let go of it."""
+    derived: _builtins.str
+    """The answer to `derive`: the file's path in the host tier."""
     @_builtins.property
     def granted(self) -> Global___Granted:
         """All the leases that were asked for."""
@@ -87,6 +103,10 @@ class AttachResponse(_message.Message):
     def refusal(self) -> Global___Refusal:
         """None of them, and why."""
 
+    @_builtins.property
+    def offers(self) -> Global___Offers:
+        """The answer to `list_offers`."""
+
     def __init__(
         self,
         *,
@@ -94,12 +114,14 @@ class AttachResponse(_message.Message):
         granted: Global___Granted | None = ...,
         refusal: Global___Refusal | None = ...,
         evicted: _builtins.int = ...,
+        offers: Global___Offers | None = ...,
+        derived: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "granted", b"granted", "message", b"message", "refusal", b"refusal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["derived", b"derived", "evicted", b"evicted", "granted", b"granted", "message", b"message", "offers", b"offers", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evicted", b"evicted", "granted", b"granted", "message", b"message", "refusal", b"refusal", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["derived", b"derived", "evicted", b"evicted", "granted", b"granted", "message", b"message", "offers", b"offers", "refusal", b"refusal", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["granted", "refusal", "evicted"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["granted", "refusal", "evicted", "offers", "derived"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -300,6 +322,224 @@ class CudaMemory(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CudaMemory: _TypeAlias = CudaMemory  # noqa: Y015
+
+@_typing.final
+class ListOffers(_message.Message):
+    """Asks which adapters the agent may serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    timeout: _builtins.float
+    """How many seconds to wait for a first catalog. Unset waits for ever."""
+    def __init__(
+        self,
+        *,
+        timeout: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___ListOffers: _TypeAlias = ListOffers  # noqa: Y015
+
+@_typing.final
+class Offers(_message.Message):
+    """The adapters that an agent may serve."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]:
+        """By name."""
+
+    def __init__(
+        self,
+        *,
+        offers: _abc.Iterable[Global___Offer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offers", b"offers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offers: _TypeAlias = Offers  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """An adapter that can be selected."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AliasesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DEFAULT_STRENGTH_FIELD_NUMBER: _builtins.int
+    MIN_STRENGTH_FIELD_NUMBER: _builtins.int
+    MAX_STRENGTH_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    LICENSE_FIELD_NUMBER: _builtins.int
+    SOURCE_URL_FIELD_NUMBER: _builtins.int
+    BASE_MODEL_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The adapter's name."""
+    default_strength: _builtins.float
+    """The strength of a request that gives none."""
+    min_strength: _builtins.float
+    """The least strength."""
+    max_strength: _builtins.float
+    """The greatest strength."""
+    description: _builtins.str
+    """What it does."""
+    license: _builtins.str
+    """The licence of `version`, or else of the newest of `versions`."""
+    source_url: _builtins.str
+    """Where that version came from."""
+    base_model: _builtins.str
+    """The model that it was trained on."""
+    rank: _builtins.int
+    """Its largest rank."""
+    version: _builtins.int
+    """What the bare name resolves to. Unset if that may not be served."""
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The numbers that may be served."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The aliases that point at one of those."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        default_strength: _builtins.float = ...,
+        min_strength: _builtins.float = ...,
+        max_strength: _builtins.float = ...,
+        description: _builtins.str = ...,
+        license: _builtins.str = ...,
+        source_url: _builtins.str = ...,
+        base_model: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        version: _builtins.int | None = ...,
+        versions: _abc.Iterable[_builtins.int] | None = ...,
+        aliases: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_version", b"_version", "aliases", b"aliases", "base_model", b"base_model", "default_strength", b"default_strength", "description", b"description", "license", b"license", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "rank", b"rank", "source_url", b"source_url", "version", b"version", "versions", b"versions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__version: _TypeAlias = _typing.Literal["version"]  # noqa: Y015
+    _WhichOneofArgType__version: _TypeAlias = _typing.Literal["_version", b"_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__version) -> _WhichOneofReturnType__version | None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Derive(_message.Message):
+    """Asks for a safetensors file made from a leased version's tensors. It lasts as long as the lease."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACQUIRE_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    acquire_id: _builtins.int
+    """The request that was granted the lease."""
+    index: _builtins.int
+    """The lease's index in that request."""
+    timeout: _builtins.float
+    """How many seconds to wait for room. Unset waits for ever."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___DerivedTensor]:
+        """The file's tensors."""
+
+    def __init__(
+        self,
+        *,
+        acquire_id: _builtins.int = ...,
+        index: _builtins.int = ...,
+        tensors: _abc.Iterable[Global___DerivedTensor] | None = ...,
+        timeout: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout", b"_timeout", "acquire_id", b"acquire_id", "index", b"index", "tensors", b"tensors", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout: _TypeAlias = _typing.Literal["timeout"]  # noqa: Y015
+    _WhichOneofArgType__timeout: _TypeAlias = _typing.Literal["_timeout", b"_timeout"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout) -> _WhichOneofReturnType__timeout | None: ...
+
+Global___Derive: _TypeAlias = Derive  # noqa: Y015
+
+@_typing.final
+class DerivedTensor(_message.Message):
+    """One tensor of a derived file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    FACTOR_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    TRANSPOSE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Its key there."""
+    source: _builtins.str
+    """The key of the version's tensor that it is made from."""
+    factor: _builtins.float
+    """What to multiply that by. Any factor but 1 makes it float32."""
+    transpose: _builtins.bool
+    """Reverse the axes first."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shape to reach by appending zeros. Empty keeps the shape."""
+
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        source: _builtins.str = ...,
+        factor: _builtins.float = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        transpose: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["factor", b"factor", "key", b"key", "shape", b"shape", "source", b"source", "transpose", b"transpose"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DerivedTensor: _TypeAlias = DerivedTensor  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):

@@ -5,8 +5,27 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from lorafleet import AgentClient
 from tests.support.adapters import write_adapter
 from tests.support.proxy import Proxy
+
+
+@pytest.fixture(params=["in-process", "sidecar"])
+def connect(request, start_agent, host_dir):
+    """Starts an agent. Returns it, and what to acquire from."""
+    clients = []
+
+    def start(**settings):
+        if request.param == "in-process":
+            agent = start_agent(**settings)
+            return agent, agent
+        agent = start_agent(socket=host_dir / "agent.sock", **settings)
+        clients.append(AgentClient(host_dir / "agent.sock"))
+        return agent, clients[-1]
+
+    yield start
+    for client in clients:
+        client.close()
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lorafleet import AgentClient
 from lorafleet.errors import (
     DeadlineError,
     InvalidArgumentError,
@@ -23,24 +22,6 @@ from lorafleet.errors import (
 from tests.support.adapters import write_adapter
 from tests.support.leases import WEIGHTS, assert_serves, slots, use
 from tests.support.waiting import wait_until
-
-
-@pytest.fixture(params=["in-process", "sidecar"])
-def connect(request, start_agent, host_dir):
-    """Starts an agent. Returns it, and what to acquire from."""
-    clients = []
-
-    def start(**settings):
-        if request.param == "in-process":
-            agent = start_agent(**settings)
-            return agent, agent
-        agent = start_agent(socket=host_dir / "agent.sock", **settings)
-        clients.append(AgentClient(host_dir / "agent.sock"))
-        return agent, clients[-1]
-
-    yield start
-    for client in clients:
-        client.close()
 
 
 def test_lease_has_the_registered_bytes_and_scale(connect, client, s3, tmp_path):

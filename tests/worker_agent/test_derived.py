@@ -1,0 +1,164 @@
+"""Files that are derived from a lease: their content, and their share of the host budget."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lorafleet.derived import DerivedTensor
+from lorafleet.errors import (
+    InvalidArgumentError,
+    NoRoomError,
+    PreconditionError,
+    UnusableFileError,
+)
+from tests.support.adapters import write_adapter
+from tests.support.leases import slots, use, weights_files
+from tests.support.waiting import wait_until
+
+A, B = (f"base_model.model.layers.0.proj.lora_{matrix}.weight" for matrix in "AB")
+
+
+def renamed(lease):
+    """A recipe for a file that is a little smaller than the version's."""
+    return [DerivedTensor(str(n), spec.key) for n, spec in enumerate(lease.layout.tensors)]
+
+
+def derived_files(host_dir):
+    return list(host_dir.glob("*/derived-*"))
+
+
+def waiting(agent):
+    return agent._dispatcher.cache._derivations.waiting
+
+
+def test_tensors_are_renamed_scaled_padded_and_transposed(connect, client, tmp_path):
+    client.register("a", write_adapter(tmp_path / "a", rank=3, width=5, dtype="bfloat16"))
+    original = load_file(tmp_path / "a/adapter_model.safetensors")
+    _, source = connect()
+    recipe = [
+        DerivedTensor("kept", A),
+        DerivedTensor("scaled", B, factor=0.3, shape=(5, 8)),
+        DerivedTensor("turned", A, transpose=True),
+    ]
+    with source.acquire("a") as lease:
+        lease.tensors[A].data.zero_()  # a stray write, which nothing can notice
+        derived = load_file(lease.derive(recipe))
+    assert derived["kept"].dtype == torch.bfloat16
+    assert torch.equal(derived["kept"], original[A])
+    assert torch.equal(derived["turned"], original[A].T)
+    assert torch.equal(derived["scaled"][:, :3], original[B].float() * 0.3)
+    assert not derived["scaled"][:, 3:].any()
+
+
+def test_file_is_written_once_for_a_recipe_and_again_if_it_is_changed(connect, publish):
+    publish("a")
+    _, source = connect()
+
+    def derive(factor):
+        with source.acquire("a") as lease:
+            path = lease.derive([DerivedTensor("b", B, factor)])
+            return path, path.stat().st_ino, path.read_bytes()
+
+    with ThreadPoolExecutor(4) as threads:
+        ((path, _, content),) = set(threads.map(derive, [2, 2.0, 2, 2]))
+    assert derive(3)[0] != path
+    path.write_bytes(bytes(len(content)))
+    assert derive(2)[2] == content
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error", "words"),
+    [
+        ([], InvalidArgumentError, "needs tensors"),
+        ([DerivedTensor("x", A), DerivedTensor("x", B)], InvalidArgumentError, "of its own"),
+        ([DerivedTensor("x", "nothing")], InvalidArgumentError, "no tensor"),
+        ([DerivedTensor("x", A, shape=(2, 64))], InvalidArgumentError, "padding cannot"),
+        ([DerivedTensor("x", A, float("nan"))], InvalidArgumentError, "finite"),
+        ([DerivedTensor("x", A, 1e300)], UnusableFileError, "too large"),
+        ([DerivedTensor("x", A, shape=(10**6, 10**6))], NoRoomError, "--host-memory"),
+    ],
+)
+def test_bad_recipe_is_refused_and_leaves_nothing(
+    start_agent, publish, host_dir, recipe, error, words
+):
+    version = publish("a")
+    agent = start_agent()
+    with agent.acquire("a") as lease, pytest.raises(error, match=words):
+        lease.derive(recipe)
+    assert agent._dispatcher.cache.usage().host == version.size_bytes
+    wait_until(lambda: not derived_files(host_dir))
+    with pytest.raises(PreconditionError, match="released"):
+        lease.derive(recipe)
+
+
+def test_file_takes_room_while_leased_and_is_evicted_afterwards(connect, publish):
+    room = slots(2, publish("a"))
+    publish("b")
+    _, source = connect(device_memory=room, host_memory=room)
+    with source.acquire("a") as lease:
+        path = lease.derive(renamed(lease))
+        with pytest.raises(NoRoomError):
+            source.acquire("b", timeout=0.1)
+        assert path.exists()
+    use(source, "b")
+    assert not path.exists()
+
+
+def test_file_goes_with_its_version_and_is_not_inherited(start_agent, client, publish, host_dir):
+    publish("a"), publish("b")
+    agent = start_agent()
+    for name in "ab":
+        with agent.acquire(name) as lease:
+            lease.derive(renamed(lease))
+    client.revoke("a:1", "leaks")
+    wait_until(lambda: len(derived_files(host_dir)) == 1)
+    agent.close()
+    assert not derived_files(host_dir)
+
+
+def test_lease_waits_for_room_and_one_that_would_deadlock_is_refused(connect, publish):
+    room = slots(2, publish("a"))
+    publish("b")
+    agent, source = connect(device_memory=room, host_memory=room)
+    with ThreadPoolExecutor() as threads, source.acquire("a") as first:
+        with source.acquire("b") as second:
+            with pytest.raises(NoRoomError, match="at the timeout"):
+                first.derive(renamed(first), timeout=0)
+            pending = threads.submit(first.derive, renamed(first))
+            wait_until(lambda: waiting(agent))
+            with pytest.raises(NoRoomError, match="wait for room too"):
+                second.derive(renamed(second), timeout=None)
+        assert pending.result().exists()
+
+
+def test_budget_holds_and_nothing_leaks_under_a_crowd(start_agent, publish, host_dir):
+    versions = [publish(f"a{n}") for n in range(10)]
+    room = slots(4, versions[0])
+    agent = start_agent(device_memory=room // 2, host_memory=room)
+    cache = agent._dispatcher.cache
+
+    def request(seed):
+        name = f"a{random.Random(seed).randrange(10)}"
+        while True:
+            with agent.acquire(name, timeout=60) as lease:
+                try:
+                    path = lease.derive([*renamed(lease)[1:], DerivedTensor("b", B, seed % 2 + 2)])
+                except NoRoomError as error:
+                    if "wait for room too" not in str(error):
+                        raise
+                    continue
+                assert cache.usage().host <= room
+                return torch.equal(load_file(path)["b"], lease.tensors[B] * (seed % 2 + 2))
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(request, range(60)))
+    wait_until(lambda: cache._policy.host.held == 0)
+
+    def on_disk():
+        return sum(f.stat().st_size for f in derived_files(host_dir) + weights_files(host_dir))
+
+    cache._janitor.wait()
+    assert on_disk() == cache.usage().host

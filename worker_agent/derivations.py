@@ -1,0 +1,127 @@
+"""Finds room in the host tier for derived files, and holds it for the leases that use them.
+
+A derived file is an entry of its own in the host tier's accounts: it is evicted like a version
+when nothing holds it, and goes at the latest with the version that it came from.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorafleet.derived import Blueprint
+from lorafleet.errors import IntegrityError, LorafleetError, NoRoomError, UnavailableError
+from lorafleet.sizes import format_size
+from lorafleet.worker_agent.contents import Contents
+from lorafleet.worker_agent.deriving import write_derived
+from lorafleet.worker_agent.fetching import HostCopy
+from lorafleet.worker_agent.host_tier import is_sealed
+from lorafleet.worker_agent.janitor import Janitor
+from lorafleet.worker_agent.policy import CachePolicy
+from lorafleet.worker_agent.slots import DerivedFile, Slot
+from lorafleet.worker_agent.spares import Spares
+
+
+@dataclass(eq=False, slots=True)
+class Derivation:
+    """One lease's wish for a derived file. It is answered with the file's room, or an error."""
+
+    slot: Slot
+    key: str
+    size: int
+    answered: threading.Event = field(default_factory=threading.Event)
+    answer: DerivedFile | LorafleetError | None = None
+
+
+class Derivations:
+    """`make` takes the cache's lock. The other methods are called under it."""
+
+    def __init__(
+        self,
+        editing: Callable[[], AbstractContextManager[None]],
+        policy: CachePolicy,
+        contents: Contents,
+        spares: Spares,
+        janitor: Janitor,
+    ) -> None:
+        self.waiting: list[Derivation] = []
+        self._editing = editing
+        self._policy = policy
+        self._contents = contents
+        self._spares = spares
+        self._janitor = janitor
+
+    def want(self, digest: str, host: HostCopy, blueprint: Blueprint) -> Derivation:
+        """Start waiting for room. Until `end`, the wish holds its version in the host tier."""
+        slot = self._contents.slots.get(digest)
+        if slot is None or slot.host is not host:
+            raise IntegrityError("the leased copy has left the cache; acquire it again")
+        wish = Derivation(slot, f"{digest}+{blueprint.id}", blueprint.size_bytes)
+        self._contents.hold(slot, device=False)
+        self.waiting.append(wish)
+        return wish
+
+    def make(
+        self, wish: Derivation, host: HostCopy, blueprint: Blueprint, timeout: float | None
+    ) -> Path:
+        """Wait for the room, and write the file unless another lease has."""
+        if not wish.answered.wait(timeout):
+            with self._editing():
+                if wish in self.waiting:
+                    self._answer(wish, self._no_room(wish, "at the timeout"))
+        file = wish.answer
+        if isinstance(file, LorafleetError):
+            raise copy(file)  # the original would keep this frame, and so the weights, alive
+        assert file is not None
+        with file.writing:
+            if not is_sealed(str(file.path), wish.size):
+                self._janitor.wait()  # what was evicted for it must be gone first
+                write_derived(host, blueprint, file.path)
+                file.is_written = True
+        return file.path
+
+    def end(self, wish: Derivation) -> None:
+        if wish in self.waiting:
+            self._answer(wish, UnavailableError("the lease was released"))
+        if isinstance(wish.answer, DerivedFile):
+            self._contents.let_go_of_derived(wish.key)
+        self._contents.let_go(wish.slot, device=False)
+
+    def advance(self, stalled: Iterable[str]) -> None:
+        """Give room to those who wait. `stalled` are digests whose holders wait for the device.
+
+        A lease that waits here keeps its own room meanwhile. If those who wait hold so much that
+        none could ever go on, the newest is refused, so that the others can.
+        """
+        stuck = {*stalled, *(wish.slot.digest for wish in self.waiting)}
+        for wish in list(self.waiting):
+            if wish.key not in self._policy.host:
+                self._spares.drop(self._spares.take())
+            victims = self._policy.admit_derived(wish.key, wish.size)
+            if victims is not None:
+                self._contents.drop(victims)
+                self._answer(wish, self._contents.derived_file(wish.slot, wish.key))
+        for wish in self.waiting[::-1]:
+            if not self._policy.could_fit_beside(stuck, wish.size):
+                self._answer(wish, self._no_room(wish, "while they wait for room too"))
+                if all(other.slot is not wish.slot for other in self.waiting):
+                    stuck.discard(wish.slot.digest)
+
+    def close(self) -> None:
+        for wish in list(self.waiting):
+            self._answer(wish, UnavailableError("the agent was closed"))
+
+    def _answer(self, wish: Derivation, answer: DerivedFile | LorafleetError) -> None:
+        self.waiting.remove(wish)
+        wish.answer = answer
+        wish.answered.set()
+
+    def _no_room(self, wish: Derivation, when: str) -> NoRoomError:
+        host = self._policy.host
+        return NoRoomError(
+            f"the engine needs a copy of the adapter in another form, which takes "
+            f"{format_size(wish.size)} of host memory; the budget is {format_size(host.budget)}, "
+            f"and pins and requests hold {format_size(host.held)} of it {when}; raise --host-memory"
+        )
