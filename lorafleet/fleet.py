@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
+from urllib.parse import urlsplit
+
+from lorafleet.errors import InvalidArgumentError
 
 
 class State(StrEnum):
@@ -38,6 +41,8 @@ class Worker:
     host_used_bytes: int = 0
     connected: bool = False
     last_seen_time: datetime | None = None
+    #: Where its engine takes requests, if its agent advertises that.
+    engine_url: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,3 +69,17 @@ class Report:
     changed: tuple[InventoryEntry, ...] = ()
     #: By name and version number.
     removed: tuple[tuple[str, int], ...] = ()
+
+
+def check_engine_url(url: str) -> str:
+    """Everyone who may list workers sees the address, so it must hold no secret."""
+    try:
+        parts = urlsplit(url)
+        located = bool(parts.scheme and parts.hostname) and parts.port != 0
+    except ValueError:
+        located = False
+    if not located or not url.isprintable() or set(url) & set("@?# ") or len(url) > 2048:
+        raise InvalidArgumentError(
+            "an engine's URL looks like http://10.0.0.7:8000, with no password, query or fragment"
+        )
+    return url

@@ -38,6 +38,9 @@ def agent(
     socket: Annotated[
         Path | None, setting("SOCKET", "PATH", "Serve engines on this Unix socket.")
     ] = None,
+    engine_url: Annotated[
+        str | None, setting("ENGINE_URL", "URL", "Where routers reach this worker's engine.")
+    ] = None,
     max_loads: Annotated[int, setting("MAX_LOADS", "N", "Loads that run at once.")] = 4,
     stall_timeout: Annotated[
         float, setting("STALL_TIMEOUT", "SECONDS", "Kill and retry a load that stalls this long.")
@@ -60,6 +63,7 @@ def agent(
             unpinned_memory=unpinned_memory,
             host_dir=host_dir,
             socket=socket,
+            engine_url=engine_url,
             max_loads=max_loads,
             stall_timeout=stall_timeout,
         ) as running:

@@ -94,6 +94,7 @@ class Worker(_message.Message):
     HOST_USED_BYTES_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
     LAST_SEEN_TIME_FIELD_NUMBER: _builtins.int
+    ENGINE_URL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the fleet."""
     pool: _builtins.str
@@ -112,6 +113,8 @@ class Worker(_message.Message):
     """What the host tier holds, with the room reserved for loads."""
     hostname: _builtins.str
     """The machine that it runs on."""
+    engine_url: _builtins.str
+    """The address at which its engine takes requests. Empty if its agent advertises none."""
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last heard from."""
@@ -129,10 +132,11 @@ class Worker(_message.Message):
         host_used_bytes: _builtins.int = ...,
         hostname: _builtins.str = ...,
         last_seen_time: _timestamp_pb2.Timestamp | None = ...,
+        engine_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["last_seen_time", b"last_seen_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "name", b"name", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "name", b"name", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

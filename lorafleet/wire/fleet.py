@@ -23,6 +23,7 @@ def encode_worker(worker: Worker) -> pb.Worker:
         host_used_bytes=worker.host_used_bytes,
         connected=worker.connected,
         last_seen_time=encode_time(worker.last_seen_time) if worker.last_seen_time else None,
+        engine_url=worker.engine_url,
     )
 
 
@@ -39,6 +40,7 @@ def decode_worker(message: pb.Worker) -> Worker:
         host_used_bytes=message.host_used_bytes,
         connected=message.connected,
         last_seen_time=decode_time(message.last_seen_time) if seen else None,
+        engine_url=message.engine_url,
     )
 
 

@@ -179,6 +179,7 @@ def _create_fleet() -> None:
         sa.Column("pool", sa.Text, nullable=False),
         sa.Column("device", sa.Text, nullable=False),
         sa.Column("hostname", sa.Text, nullable=False),
+        sa.Column("engine_url", sa.Text, nullable=False),
         sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
