@@ -18,7 +18,7 @@ from lorafleet.errors import (
     UnavailableError,
 )
 from lorafleet.fit import open_base_model
-from lorafleet.fleet import Worker
+from lorafleet.fleet import Worker, check_engine_url
 from lorafleet.lease import Lease, Selection
 from lorafleet.offers import Offer
 from lorafleet.refs import check_fleet_name
@@ -58,6 +58,7 @@ class Agent(LeaseSource):
             the catalog, up to half of the budget.
         host_dir: Where the host tier lives. Agents that are given the same one share its files.
         socket: Also serve `AgentClient`s on this Unix socket.
+        engine_url: Where this worker's engine takes requests, which routers are told.
         max_loads: How many loads may make progress at once.
         stall_timeout: The seconds without progress after which a load is killed and retried.
     """
@@ -75,6 +76,7 @@ class Agent(LeaseSource):
         unpinned_memory: int | str | None = None,
         host_dir: str | os.PathLike[str] | None = None,
         socket: str | os.PathLike[str] | None = None,
+        engine_url: str | None = None,
         max_loads: int = 4,
         stall_timeout: float = 60.0,
     ) -> None:
@@ -95,7 +97,15 @@ class Agent(LeaseSource):
             name = re.sub(r"[^A-Za-z0-9.-]", "", f"{hostname}-{tier_device.name}")
         self.name = check_fleet_name(name, "worker")
         check_fleet_name(pool, "pool")
-        worker = Worker(name, pool, tier_device.name, hostname, budget.device, budget.host)
+        worker = Worker(
+            name,
+            pool,
+            tier_device.name,
+            hostname,
+            budget.device,
+            budget.host,
+            engine_url=check_engine_url(engine_url) if engine_url else "",
+        )
         self._pid = os.getpid()
         self._stopped = threading.Event()
 
