@@ -13,6 +13,8 @@ from torch.nn import functional
 from lorafleet.fit.layers import Geometry, Shape
 from lorafleet.manifest import ModuleKind
 
+_DYNAMIC_LINEAR = "torch.ao.nn.quantized.dynamic.modules.linear"
+
 
 class Branch(ABC):
     """The side branch of one layer. It holds the layer's geometry, but not the layer."""
@@ -21,6 +23,8 @@ class Branch(ABC):
     geometry: Geometry
     #: Why the layer cannot be adapted exactly, if it cannot.
     obstacle: str | None = None
+    #: How many axes an input has at least, without a batch's.
+    row_axes: int = 0
 
     @abstractmethod
     def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
@@ -29,6 +33,7 @@ class Branch(ABC):
 
 class LinearBranch(Branch):
     kind = ModuleKind.LINEAR
+    row_axes = 1
 
     def __init__(self, inputs: int, outputs: int) -> None:
         self.geometry = Geometry(inputs, outputs)
@@ -48,6 +53,7 @@ class ConvBranch(Branch):
         self.geometry = Geometry(
             layer.in_channels, layer.out_channels, layer.kernel_size, layer.groups
         )
+        self.row_axes = 1 + len(layer.kernel_size)
         self._stride, self._dilation = layer.stride, layer.dilation
         self._padding, self._padding_mode = layer.padding, layer.padding_mode
         self._edges = layer._reversed_padding_repeated_twice
@@ -102,7 +108,22 @@ def branch_for(layer: nn.Module) -> Branch | None:
     if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
         inputs, outputs = layer.get_parameter("weight").shape
         return LinearBranch(inputs, outputs)
-    return None
+    return _quantized_branch(layer)
+
+
+def _quantized_branch(layer: nn.Module) -> Branch | None:
+    """For a linear layer that is no `nn.Linear`, as its weight is packed. Only its sizes matter."""
+    inputs = getattr(layer, "in_features", getattr(layer, "infeatures", None))
+    outputs = getattr(layer, "out_features", getattr(layer, "outfeatures", None))
+    kind = type(layer)
+    if "Linear" not in kind.__name__ or not isinstance(inputs, int) or not isinstance(outputs, int):
+        return None
+    if any(isinstance(inner, nn.Linear) for inner in layer.modules()):
+        return None  # a wrapper, which may do anything with that layer's output
+    branch = LinearBranch(inputs, outputs)
+    if kind.__module__.startswith("torch.ao.") and kind.__module__ != _DYNAMIC_LINEAR:
+        branch.obstacle = "has a quantized or activated output, to which a side branch cannot add"
+    return branch
 
 
 def _cast(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

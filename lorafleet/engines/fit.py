@@ -24,8 +24,9 @@ _UNHOOKED = Layer(
 class Fits:
     """Checks each digest against the model once. It has no lock: at worst, two threads do."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: object, parts: Mapping[str, nn.Module]) -> None:
+        """`parts` are the model, or a pipeline's models, by the prefix of their layers' names."""
+        self._parts = parts
         self._live = LiveModel(model)
         self.targets = self._live.targets
         self._matcher = Matcher(self._live.architecture)
@@ -51,12 +52,11 @@ class Fits:
     def _present_matcher(self) -> Matcher:
         """The matcher, less any layer that has been replaced or removed since it was made."""
         known = self._live.architecture
-        layers = {
-            name: known.layers[name]
-            if name in self.targets and self.targets[name].layer is layer
-            else _UNHOOKED
-            for name, layer in self._model.named_modules()
-        }
+        layers = {"": known.layers[""]}
+        for prefix, part in self._parts.items():
+            for name, layer in part.named_modules(prefix=prefix.removesuffix(".")):
+                is_hooked = name in self.targets and self.targets[name].layer is layer
+                layers[name] = known.layers[name] if is_hooked else _UNHOOKED
         return self._matcher if layers == known.layers else Matcher(replace(known, layers=layers))
 
 

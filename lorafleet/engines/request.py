@@ -1,17 +1,22 @@
 """Reads which adapters a request asks for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 
 from lorafleet.errors import InvalidArgumentError, StrengthError
 from lorafleet.lease import Selection
 from lorafleet.refs import quoted
+from lorafleet.strength import StrengthRange
 
 #: One adapter: a ref, or an object such as `{"name": "sql-helper", "scale": 0.8}`.
 Choice = str | Mapping[str, object] | Selection
 #: One adapter, a stack of them, or None for the base model.
 LoraRequest = Choice | Sequence[Choice] | None
+#: Finds the range of the adapter that a ref names, if it is served.
+RangeOf = Callable[[str], StrengthRange | None]
+
+MAX_STACK = 8
 
 _NAME_KEYS = ("name", "lora_name", "adapter")
 _SCALE_KEYS = ("scale", "lora_scale")
@@ -20,29 +25,36 @@ _PATH_KEYS = ("path", "lora_path", "local_path")
 _NUMBER = re.compile(r"\s*[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?\s*", re.ASCII)
 
 
-def read_request(request: object) -> list[Selection]:
-    """The selections in a `LoraRequest`, which may be a client's JSON, unchecked."""
+def read_request(request: object, range_of: RangeOf | None = None) -> list[Selection]:
+    """The selections in a `LoraRequest`, which may be a client's JSON, unchecked.
+
+    With `range_of`, the refusal of a strength that is no number gives the adapter's range.
+    """
     if request is None:
         return []
     choices = request if isinstance(request, list | tuple) else [request]
-    return [_read_choice(choice) for choice in choices]
+    if len(choices) > MAX_STACK:
+        raise InvalidArgumentError(
+            f"a request stacks at most {MAX_STACK} adapters; got {len(choices):,}"
+        )
+    return [_read_choice(choice, range_of) for choice in choices]
 
 
-def _read_choice(choice: object) -> Selection:
+def _read_choice(choice: object, range_of: RangeOf | None) -> Selection:
     match choice:
         case str():
             return Selection(choice)
         case Selection():
             return choice
         case Mapping():
-            return _read_object(choice)
+            return _read_object(choice, range_of)
     raise InvalidArgumentError(
         'choose an adapter by a ref, or by an object such as {"name": "sql-helper", "scale": 0.8}; '
         f"got a value of type {type(choice).__name__}"
     )
 
 
-def _read_object(fields: Mapping[object, object]) -> Selection:
+def _read_object(fields: Mapping[object, object], range_of: RangeOf | None) -> Selection:
     for key in fields:
         if key in _PATH_KEYS:
             raise InvalidArgumentError(
@@ -60,7 +72,12 @@ def _read_object(fields: Mapping[object, object]) -> Selection:
             "an adapter request needs a 'name' that is a string; "
             "for the base model, send no adapter request"
         )
-    return Selection(name, _read_strength(_only_value(fields, _SCALE_KEYS)))
+    try:
+        return Selection(name, _read_strength(_only_value(fields, _SCALE_KEYS)))
+    except StrengthError as error:
+        if range_of and (strengths := range_of(name)):
+            raise StrengthError(f"{name} takes a strength from {strengths}, and {error}") from None
+        raise
 
 
 def _only_value(fields: Mapping[object, object], spellings: Sequence[str]) -> object:

@@ -1,47 +1,44 @@
-"""The forward hooks through which a model's layers follow one active selection."""
+"""The state machine that keeps an engine at exactly the selection of the block that holds it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from lorafleet.errors import LorafleetError, PreconditionError, SwitchError, UnknownStateError
+from lorafleet.lease import Lease
 
-from lorafleet.engines.branches import Branch
-from lorafleet.errors import PreconditionError
-from lorafleet.fit.live import Target
-from lorafleet.weights import LoraModule
+Change = TypeVar("Change")
 
-#: The adapters to apply, in order: each one's modules by name, its names for the layers that it
-#: spells otherwise than the model does, and its strength.
-Applied = Sequence[tuple[Mapping[str, LoraModule], Mapping[str, str], float]]
+# What a pipe to a dead worker raises. A clear would go down the same pipe.
+_DEAD_WORKER = (BrokenPipeError, ConnectionResetError, EOFError)
+_UNKNOWN = object()
+
+
+class Backend(Protocol[Change]):
+    """How one kind of engine takes adapters. Equal changes leave it in the same state."""
+
+    #: Whether it computes from the leases' own tensors, and so must let go when they end.
+    borrows: ClassVar[bool]
+
+    def prepare(self, stack: Sequence[Lease], timeout: float | None) -> Change | None:
+        """Do all that needs no lock. None stands for the base model."""
+
+    def apply(self, change: Change) -> None:
+        """Replace whatever is applied. A failure may leave any part of either."""
+
+    def clear(self) -> None:
+        """Return to the base model, from any state."""
 
 
 class Switch:
-    """Each layer looks its adapter up here as it runs, so a change touches no layer."""
+    """An engine's lock, with what it carries: the base model (None), a change, or the unknown."""
 
     def __init__(self) -> None:
-        self.applied: Applied = ()
+        self._state: object = None
         self._lock = threading.Lock()
         self._holder: threading.Thread | None = None
-        self._handles: list[RemovableHandle] = []
-
-    def wire(self, targets: Iterable[Target]) -> None:
-        """Hook each layer that can take an adapter, in place of any earlier hooks."""
-        with self.holding(()):
-            while self._handles:
-                self._handles.pop().remove()
-            for target in targets:
-                if target.branch and not target.obstacle:
-                    hook = _Hook(self, target.name, target.branch)
-                    # First in line, so that the user's own hooks see the adapted output.
-                    self._handles.append(
-                        target.layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
-                    )
 
     def refuse_reentry(self) -> None:
         if self._holder is threading.current_thread():
@@ -51,46 +48,70 @@ class Switch:
             )
 
     @contextmanager
-    def holding(self, applied: Applied) -> Iterator[None]:
-        """Wait until the model is free, and keep it at `applied` for the block."""
+    def holding(self, backend: Backend[Change], change: Change | None) -> Iterator[None]:
+        """Wait until the engine is free, and keep it at `change` for the block."""
         self.refuse_reentry()
         with self._lock:
             try:
-                self._holder, self.applied = threading.current_thread(), applied
+                self._holder = threading.current_thread()
+                self._reach(backend, change)
                 yield
+            except BaseException:
+                if self._state is not None:
+                    self._state = _UNKNOWN
+                raise
             finally:
-                self._holder, self.applied = None, ()
+                self._holder = None
+                if backend.borrows and self._state is not None:
+                    self._clear(backend)
+
+    def _reach(self, backend: Backend[Change], change: Change | None) -> None:
+        if self._state is _UNKNOWN or (change is None and self._state is not None):
+            self._clear(backend)
+        if change is None or change == self._state:
+            return
+        self._state = _UNKNOWN
+        try:
+            backend.apply(change)
+        except _DEAD_WORKER:
+            raise
+        except Exception as error:
+            self._clear(backend)
+            if isinstance(error, LorafleetError):
+                raise
+            # The engine's own words can hold a path, so they go no further than the cause.
+            raise SwitchError(
+                "the engine failed to apply the adapter, so nothing was generated; try again"
+            ) from error
+        self._state = change
+
+    def _clear(self, backend: Backend[Any]) -> None:
+        self._state = _UNKNOWN
+        try:
+            backend.clear()
+        except _DEAD_WORKER:
+            raise
+        except Exception as error:
+            raise UnknownStateError(
+                "the engine failed to return to its base model, and serves nothing until it has; "
+                "try again, or restart the server"
+            ) from error
+        self._state = None
 
 
-_switches: WeakKeyDictionary[nn.Module, Switch] = WeakKeyDictionary()
+_switches: WeakKeyDictionary[object, Switch] = WeakKeyDictionary()
+_finding = threading.Lock()
 
 
-def switch_of(model: nn.Module) -> Switch:
-    """The model's only switch. With one each, two runtimes would mix their adapters."""
-    return _switches.setdefault(model, Switch())
-
-
-class _Hook:
-    def __init__(self, switch: Switch, name: str, branch: Branch) -> None:
-        self._switch, self._name, self._branch = switch, name, branch
-
-    def __call__(
-        self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
-    ) -> Tensor:
-        total = output
-        for modules, renames, strength in self._switch.applied:
-            if module := modules.get(renames.get(self._name, self._name)):
-                x = args[0] if args else next(iter(kwargs.values()))
-                # As in PEFT, a half-precision layer's branches are summed in float32.
-                dtype = torch.float64 if output.dtype is torch.float64 else torch.float32
-                scale = strength * module.scale
-                total = total + self._branch.delta(x, module.a, module.b, scale, dtype)
-        return total if total is output or total.dtype is output.dtype else total.to(output.dtype)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copied or pickled model is the base model: it must not follow this one's selections.
-        return partial, (_do_nothing,)
-
-
-def _do_nothing(*call: object) -> None:
-    return None
+def switch_of(pieces: Collection[object]) -> Switch:
+    """One switch for all engines with a piece in common. With two, their adapters would mix."""
+    with _finding:
+        found = {_switches[piece] for piece in pieces if piece in _switches}
+        if len(found) > 1:
+            raise PreconditionError(
+                "the model shares layers with several others, which have runtimes that run "
+                "independently; make the LoraRuntime of this one before theirs"
+            )
+        switch = found.pop() if found else Switch()
+        _switches.update(dict.fromkeys(pieces, switch))
+        return switch

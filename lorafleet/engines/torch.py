@@ -1,37 +1,65 @@
-"""Serves leased adapters on a torch model, as side branches."""
+"""One runtime that switches adapters in torch models, diffusers pipelines and FastVideo."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
-from lorafleet.engines.fit import Fits
+from lorafleet.engines.diffusers import is_pipeline
+from lorafleet.engines.fastvideo import FastVideo, is_generator
+from lorafleet.engines.hooked import HookedModel
+from lorafleet.engines.menu import Menu
 from lorafleet.engines.request import LoraRequest, read_request
-from lorafleet.engines.switch import switch_of
-from lorafleet.errors import PreconditionError
-from lorafleet.lease import LeaseStack
+from lorafleet.engines.switch import Backend
+from lorafleet.errors import (
+    DeadlineError,
+    InvalidArgumentError,
+    LorafleetError,
+    PreconditionError,
+    UnavailableError,
+)
+from lorafleet.lease import Lease, LeaseStack, Selection
+from lorafleet.refs import check_name, quoted
+
+__all__ = ["LoraRuntime"]
+
+Model = TypeVar("Model")
 
 
-class LoraRuntime:
-    """Switches a model between adapters, request by request. Base weights are never rewritten.
+class LoraRuntime(Generic[Model]):
+    """Switches a model between adapters, request by request.
 
     Make it once the model has its final layers and dtype, and before compiling. Run the model in
-    `use` only, with `use(None)` for the base model: a call outside gets the selection that another
-    thread holds. Give the agent the model's device, or each layer copies its adapter as it runs.
+    `use` only, with `use(None)` for the base model: a call outside gets some other request's
+    selection. Give the agent a torch model's device, or each layer copies its adapter as it runs.
+
+    Args:
+        model: A torch model, a diffusers pipeline or a FastVideo generator.
+        agent: An `Agent` or an `AgentClient`.
+        allow: The only adapters that requests may name. Each is loaded and tried now.
     """
 
-    def __init__(self, model: nn.Module, agent: LeaseSource) -> None:
-        if any(_is_compiled(module) for module in model.modules()):
-            raise PreconditionError(
-                "the model is already compiled, and its compiled code would leave adapters out; "
-                "make the LoraRuntime first, then compile"
-            )
+    def __init__(
+        self, model: Model, agent: LeaseSource, *, allow: Iterable[str] | None = None
+    ) -> None:
         self.model = model
-        self._agent = agent
-        self._fits = Fits(model)
-        self._switch = switch_of(model)
-        self._switch.wire(self._fits.targets.values())
+        self._menu = Menu(agent, allow)
+        backend = _backend_for(model)
+        self._backend: Backend[Any] = backend
+        self._switch = backend.switch
+        self._try_allowed()
+
+    def info(self, timeout: float | None = DEFAULT_TIMEOUT) -> dict[str, Any]:
+        """The `lora` block of a model-info reply, as the catalog is now. It waits for no block."""
+        return {
+            "supported": True,
+            "runtime_switching": True,
+            "base_strength": 0.0,
+            "adapters": self._menu.entries(timeout),
+        }
 
     @contextmanager
     def use(
@@ -43,22 +71,78 @@ class LoraRuntime:
         either, or None. Blocks on one model take turns. `timeout` bounds the wait for the weights,
         during which other blocks still run.
         """
-        stack = read_request(selection)
-        self._switch.refuse_reentry()  # now, for the fetch might wait for the outer block's lease
-        with self._agent.acquire_stack(stack, timeout) if stack else LeaseStack(()) as leases:
-            fitted = [
-                (lease.modules, self._fits.renames(lease), lease.strength) for lease in leases
-            ]
-            # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
-            with self._switch.holding(
-                [(modules, renames, strength) for modules, renames, strength in fitted if strength]
-            ):
+        with self._acquire(self._read(selection, timeout), timeout) as leases:
+            _refuse_repeats(leases)
+            with self._switch.holding(self._backend, self._backend.prepare(leases, timeout)):
                 yield leases
 
+    @contextmanager
+    def use_batch(
+        self, selections: Sequence[LoraRequest], timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Iterator[list[tuple[Lease, ...]]]:
+        """Like `use`, with a selection for each row of a torch model's batch. Yields their leases.
 
-def _is_compiled(module: nn.Module) -> bool:
-    return (
-        "_orig_mod" in module._modules  # torch.compile(model)
-        or module._compiled_call_impl is not None  # model.compile()
-        or hasattr(module.forward, "_torchdynamo_orig_callable")  # torch.compile(model.forward)
+        Each adapted layer must get the rows, in order, along its input's first axis.
+        """
+        backend = self._backend
+        if not isinstance(backend, HookedModel) or not isinstance(self.model, nn.Module):
+            raise PreconditionError(
+                "only a torch model takes a mixed batch, since a pipeline repeats and reorders "
+                "its rows; give each selection a `use` block of its own"
+            )
+        if not isinstance(selections, list | tuple) or not selections:
+            raise InvalidArgumentError("a batch is a list with a selection, or None, for each row")
+        rows = [self._read(selection, timeout) for selection in selections]
+        distinct = list(dict.fromkeys(chain(*rows)))
+        with self._acquire(distinct, timeout) as leases:
+            lease_of = dict(zip(distinct, leases, strict=True))
+            batch = [tuple(lease_of[selection] for selection in row) for row in rows]
+            for stack in batch:
+                _refuse_repeats(stack)
+            with self._switch.holding(backend, backend.prepare_batch(batch)):
+                yield batch
+
+    def _read(self, selection: LoraRequest, timeout: float | None) -> list[Selection]:
+        return read_request(selection, lambda ref: self._menu.strengths(ref, timeout))
+
+    def _acquire(self, selections: Sequence[Selection], timeout: float | None) -> LeaseStack:
+        self._switch.refuse_reentry()  # now, for the fetch might wait for the outer block's lease
+        return self._menu.acquire(selections, timeout)
+
+    def _try_allowed(self) -> None:
+        faults = []
+        for name in self._menu.allowed or ():
+            try:
+                with self.use(check_name(name)):
+                    pass
+            except LorafleetError as error:
+                if type(error) in (UnavailableError, DeadlineError):
+                    raise  # no fault of the list's
+                faults.append(f"\n- {quoted(name)}: {error}")
+        if faults:
+            raise PreconditionError(
+                f"{len(faults)} of the allow-list's adapters cannot be served; "
+                f"correct them, or leave them out:{''.join(faults)}"
+            )
+
+
+def _backend_for(model: object) -> HookedModel | FastVideo:
+    if is_generator(model):
+        return FastVideo(model)
+    if isinstance(model, nn.Module) or is_pipeline(model):
+        return HookedModel(model)
+    raise InvalidArgumentError(
+        "a LoraRuntime takes a torch model, a diffusers pipeline or a FastVideo generator; "
+        f"got a {type(model).__name__}"
     )
+
+
+def _refuse_repeats(stack: Sequence[Lease]) -> None:
+    # Their strengths would add up, beyond the range.
+    seen = set()
+    for lease in stack:
+        if (lease.name, lease.version) in seen:
+            raise InvalidArgumentError(
+                f"the request names {lease.name}:{lease.version} twice; give it once"
+            )
+        seen.add((lease.name, lease.version))

@@ -1,0 +1,161 @@
+"""The backend for FastVideo's generators, whose workers load an adapter from a file."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from lorafleet.derived import DerivedTensor
+from lorafleet.engines import fastvideo_worker as worker
+from lorafleet.engines.switch import switch_of
+from lorafleet.errors import InvalidArgumentError, ModelMismatchError, PreconditionError
+from lorafleet.lease import Lease
+from lorafleet.manifest import WEIGHTS_FILE, Layout, ModuleKind
+from lorafleet.refs import quoted
+
+Answer = TypeVar("Answer")
+
+_DENOISER = re.compile(r"^(transformer|(model\.)?diffusion_model)\.")
+_OTHER_COMPONENT = re.compile(r"(text_encoders?|unet|vae)(_[0-9])?\.|transformer_[0-9]\.")
+_NVFP4_EXPORT = "transformer/nvfp4_weights.safetensors"
+_FAULTS_SHOWN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class _Adapter:
+    #: FastVideo's key for it, which stands for its content.
+    id: str
+    #: Compared too: FastVideo may reopen it, and a version that was evicted returns to another.
+    path: Path
+    strength: float
+    ref: str = field(compare=False)
+    modules: int = field(compare=False)
+
+
+def is_generator(model: object) -> bool:
+    return callable(getattr(model, "set_lora_adapter", None))
+
+
+class FastVideo:
+    """A generator that keeps its adapter between jobs, and can be cleared of it."""
+
+    borrows: ClassVar[bool] = False
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        if not callable(getattr(generator, "clear_lora_adapter", None)):
+            raise PreconditionError(
+                "this FastVideo has no clear_lora_adapter(), so a failed change would leave an "
+                "adapter that nobody asked for; install one newer than 0.2.1, and start it with "
+                "FASTVIDEO_LORA_SIDE_BRANCH=1"
+            )
+        self._call_workers = getattr(getattr(generator, "executor", None), "collective_rpc", None)
+        self.switch = switch_of([generator])
+        with self.switch.holding(self, None):
+            setups = self._ask(worker.setup)
+        if not all(setup.has_side_branches or self._is_packed(setup) for setup in setups):
+            raise PreconditionError(
+                "this FastVideo generator merges adapters into its weights; set "
+                "FASTVIDEO_LORA_SIDE_BRANCH=1 before it is made, or serve a packed NVFP4 export"
+            )
+        if any(setup.has_adapter for setup in setups):
+            raise PreconditionError(
+                "this FastVideo generator already has an adapter, which the first switch would "
+                "drop; make it without a lora_path, register that adapter, and ask for it by name"
+            )
+        self._can_inspect = all(setup.can_inspect for setup in setups)
+
+    def prepare(self, stack: Sequence[Lease], timeout: float | None) -> list[_Adapter] | None:
+        recipes = [(one, _recipe(one.layout, f"{one.name}:{one.version}")) for one in stack]
+        active = [(lease, recipe) for lease, recipe in recipes if lease.strength]
+        if len(active) > 1 and not self._can_inspect:
+            raise InvalidArgumentError("this generator takes one adapter at a time; ask for one")
+        return [_adapter(lease, recipe, timeout) for lease, recipe in active] or None
+
+    def apply(self, change: list[_Adapter]) -> None:
+        if self._can_inspect:
+            self._ask(worker.forget_others, [adapter.id for adapter in change])
+        for adapter in change:
+            path = str(adapter.path)
+            self._generator.set_lora_adapter(adapter.id, path, strength=adapter.strength)
+            if self._can_inspect:
+                self._check_fit(adapter)
+        if len(change) > 1:
+            self._ask(worker.join, [(adapter.id, adapter.strength) for adapter in change])
+            self._generator.set_lora_adapter(worker.STACK, None, strength=1.0)
+
+    def clear(self) -> None:
+        self._generator.clear_lora_adapter()
+
+    def _check_fit(self, adapter: _Adapter) -> None:
+        # FastVideo only logs the modules that it has no layer for, and generates without them.
+        for fitting, misfits in self._ask(worker.fit, adapter.id):
+            if fitting != adapter.modules:
+                shown = ", ".join(map(quoted, misfits[:_FAULTS_SHOWN])) or "fused projections"
+                raise ModelMismatchError(
+                    f"{adapter.ref} does not fit the base model ({fitting:,} of "
+                    f"{adapter.modules:,} matched): FastVideo adapts no layer of the name and "
+                    f"shape of {shown}. Nothing was generated; check that the adapter was "
+                    "trained on this model"
+                )
+
+    def _is_packed(self, setup: worker.Setup) -> bool:
+        config = getattr(self._generator, "config", None)
+        quantization = getattr(getattr(config, "engine", None), "quantization", None)
+        # Without the export, NVFP4 is made from dense weights, into which adapters are merged.
+        return (
+            getattr(quantization, "transformer_quant", None) == "NVFP4"
+            and Path(setup.model_path or getattr(config, "model_path", ""), _NVFP4_EXPORT).is_file()
+        )
+
+    def _ask(self, question: Callable[..., Answer], *args: object) -> list[Answer]:
+        """Run a function on each worker's pipeline, or on a generator that has no workers."""
+        if self._call_workers is None:
+            return [question(self._generator, *args)]
+        answers: list[Answer | Exception] = self._call_workers(worker.run, args=(question, *args))
+        return [_unless_failed(answer) for answer in answers]
+
+
+def _unless_failed(answer: Answer | Exception) -> Answer:
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _recipe(layout: Layout, ref: str) -> list[DerivedTensor]:
+    """A file without alphas, which FastVideo applies at a scale of 1. Each B holds its scale."""
+    if layout.dialect == "kohya":
+        raise ModelMismatchError(
+            f"{ref} has kohya's names, which FastVideo does not read; "
+            "register it with diffusers' or ComfyUI's names"
+        )
+    recipe = []
+    for module in layout.modules:
+        if module.kind is not ModuleKind.LINEAR or _OTHER_COMPONENT.match(module.name):
+            raise ModelMismatchError(
+                f"{ref} changes {quoted(module.name)}, but FastVideo adapts only the linear "
+                "layers of its transformer; register an adapter that keeps to those"
+            )
+        name = module.name if layout.dialect == "peft" else _DENOISER.sub("", module.name)
+        recipe += [
+            DerivedTensor(f"{name}.lora_A.weight", module.a_key, transpose=module.transposed),
+            DerivedTensor(
+                f"{name}.lora_B.weight", module.b_key, module.scale, transpose=module.transposed
+            ),
+        ]
+    return recipe
+
+
+def _adapter(lease: Lease, recipe: Sequence[DerivedTensor], timeout: float | None) -> _Adapter:
+    layout = lease.layout
+    is_verbatim = len(recipe) == len(layout.tensors) + len(layout.base_copies) and all(
+        tensor == DerivedTensor(tensor.source, tensor.source) for tensor in recipe
+    )
+    return _Adapter(
+        id=worker.ID_PREFIX + lease.digest.removeprefix("sha256:"),
+        path=lease.path / WEIGHTS_FILE if is_verbatim else lease.derive(recipe, timeout=timeout),
+        strength=lease.strength,
+        ref=f"{lease.name}:{lease.version}",
+        modules=len(layout.modules),
+    )

@@ -1,0 +1,120 @@
+"""The backend for torch models and diffusers pipelines, which compute from the leases' tensors."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lorafleet.engines.diffusers import models_of
+from lorafleet.engines.fit import Fits
+from lorafleet.engines.hooks import Applied, Routing, wiring_of
+from lorafleet.engines.switch import switch_of
+from lorafleet.errors import InvalidArgumentError, PreconditionError
+from lorafleet.fit.live import Target
+from lorafleet.lease import Lease
+
+_EXPERT = re.compile(r"(^|\.)experts\.(expert_)?[0-9]+(\.|$)")
+
+
+class HookedModel:
+    """A torch model, or each model of a pipeline, with a side branch hooked to its layers."""
+
+    borrows: ClassVar[bool] = True
+
+    def __init__(self, model: object) -> None:
+        self._model = model
+        # Each by the prefix of its layers' names.
+        self._parts = (
+            {"": model}
+            if isinstance(model, nn.Module)
+            else {f"{name}.": part for name, part in models_of(model).items()}
+        )
+        modules = [module for part in self._parts.values() for module in part.modules()]
+        if any(map(_is_compiled, modules)):
+            raise PreconditionError(
+                "the model is already compiled, and its compiled code would leave adapters out; "
+                "make the LoraRuntime first, then compile"
+            )
+        self._fits = Fits(model, self._parts)
+        self._experts = [name for name in self._fits.targets if _EXPERT.search(name)]
+        self._wirings = {prefix: wiring_of(part) for prefix, part in self._parts.items()}
+        self.switch = switch_of(modules)
+        with self.switch.holding(self, None):
+            for prefix, wiring in self._wirings.items():
+                wiring.wire(_under(prefix, self._fits.targets))
+
+    def prepare(self, stack: Sequence[Lease], timeout: float | None) -> Routing | None:
+        applied = self._applied(stack)
+        return Routing([(slice(None), applied)]) if applied else None
+
+    def prepare_batch(self, batch: Sequence[Sequence[Lease]]) -> Routing | None:
+        """Like `prepare`, with a stack for each row. Rows with the same leases run together."""
+        groups: dict[tuple[Lease, ...], list[int]] = defaultdict(list)
+        for row, stack in enumerate(batch):
+            groups[tuple(stack)].append(row)
+        stacks = [
+            (_index(rows), applied)
+            for stack, rows in groups.items()
+            if (applied := self._applied(stack))
+        ]
+        for _, applied in stacks:
+            self._refuse_experts(applied)
+        return Routing(stacks, len(batch)) if stacks else None
+
+    def apply(self, change: Routing) -> None:
+        for prefix, wiring in self._wirings.items():
+            if prefix:
+                self._refuse_replaced(prefix)
+            wiring.prefix, wiring.routing = prefix, change
+
+    def clear(self) -> None:
+        for wiring in self._wirings.values():
+            wiring.routing = None
+
+    def _applied(self, stack: Sequence[Lease]) -> list[Applied]:
+        fitted = [Applied(one.modules, self._fits.renames(one), one.strength) for one in stack]
+        # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
+        return [applied for applied in fitted if applied.strength]
+
+    def _refuse_experts(self, stack: Sequence[Applied]) -> None:
+        # An expert gets tokens from any rows, and their number can equal the rows' by chance.
+        for modules, renames, _ in stack:
+            if any(renames.get(name, name) in modules for name in self._experts):
+                raise InvalidArgumentError(
+                    "an adapter of the batch changes experts, whose inputs are not in the order "
+                    "of the rows; run it in a block of its own"
+                )
+
+    def _refuse_replaced(self, prefix: str) -> None:
+        name = prefix.removesuffix(".")
+        part = getattr(self._model, name)
+        if getattr(part, "_orig_mod", part) is not self._parts[prefix]:
+            raise PreconditionError(
+                f"the pipeline's {name} was replaced after the LoraRuntime was made, "
+                "so it needs a new runtime"
+            )
+
+
+def _under(prefix: str, targets: Mapping[str, Target]) -> dict[str, Target]:
+    """One part's targets, by their names inside it."""
+    return {
+        name[len(prefix) :]: target
+        for name, target in targets.items()
+        if f"{name}.".startswith(prefix)
+    }
+
+
+def _index(rows: Sequence[int]) -> slice | Tensor:
+    are_adjacent = rows[-1] - rows[0] == len(rows) - 1
+    return slice(rows[0], rows[-1] + 1) if are_adjacent else torch.tensor(rows, device="cpu")
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return (
+        "_orig_mod" in module._modules  # torch.compile(model)
+        or module._compiled_call_impl is not None  # model.compile()
+        or hasattr(module.forward, "_torchdynamo_orig_callable")  # torch.compile(model.forward)
+    )

@@ -1,0 +1,149 @@
+"""The forward hooks through which a model's layers follow one active selection."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lorafleet.engines.branches import Branch
+from lorafleet.engines.diffusers import FUSED_AWAY, can_fuse
+from lorafleet.errors import InvalidArgumentError, ModelMismatchError
+from lorafleet.fit.live import Target
+from lorafleet.weights import LoraModule
+
+
+class Applied(NamedTuple):
+    """One adapter of a stack."""
+
+    modules: Mapping[str, LoraModule]
+    #: Its names for the layers that it spells otherwise than the model does.
+    renames: Mapping[str, str]
+    strength: float
+
+
+#: A layer's share of a stack: each adapter's module for it, with the whole scale.
+_Terms = list[tuple[LoraModule, float]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routing:
+    """Which stack applies to which rows of a batch. Rows without one get the base model."""
+
+    stacks: Sequence[tuple[slice | Tensor, Sequence[Applied]]]
+    #: How many rows a mixed batch has. None if one stack applies to any input.
+    size: int | None = None
+
+
+class Wiring:
+    """The hooks of one model. Each looks its adapter up here, so a change touches no layer."""
+
+    def __init__(self) -> None:
+        self.routing: Routing | None = None
+        #: What the routing puts before this model's names: its place in a pipeline.
+        self.prefix = ""
+        self._handles: list[RemovableHandle] = []
+
+    def wire(self, targets: Mapping[str, Target]) -> None:
+        """Hook each layer that can take an adapter, in place of any earlier hooks."""
+        while self._handles:
+            self._handles.pop().remove()
+        for name, target in targets.items():
+            layer = target.layer
+            if target.branch and not target.obstacle:
+                hook = _BranchHook(self, name, target.branch)
+                # First in line, so that the user's own hooks see the adapted output.
+                handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
+                self._handles.append(handle)
+            elif can_fuse(layer):
+                self._handles.append(layer.register_forward_pre_hook(_FusionGuard(self, name)))
+
+
+_wirings: WeakKeyDictionary[nn.Module, Wiring] = WeakKeyDictionary()
+
+
+def wiring_of(model: nn.Module) -> Wiring:
+    """The model's only wiring, so that further runtimes add no further hooks."""
+    return _wirings.setdefault(model, Wiring())
+
+
+class _Hook:
+    def __init__(self, wiring: Wiring, name: str) -> None:
+        self._wiring, self._name = wiring, name
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        # A copied or pickled model is the base model: it must not follow this one's selections.
+        return partial, (_do_nothing,)
+
+
+class _BranchHook(_Hook):
+    def __init__(self, wiring: Wiring, name: str, branch: Branch) -> None:
+        super().__init__(wiring, name)
+        self._branch = branch
+
+    def __call__(
+        self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
+    ) -> Tensor:
+        if (routing := self._wiring.routing) is None:
+            return output
+        name = (self._wiring.prefix + self._name).rstrip(".")
+        total = output
+        for rows, stack in routing.stacks:
+            if terms := _terms(stack, name):
+                x = args[0] if args else next(iter(kwargs.values()))
+                if routing.size is None:
+                    return self._adapted(x, output, terms)
+                if total is output:
+                    self._check_rows(x, routing.size, name)
+                    total = output.clone()
+                total[rows] = self._adapted(x[rows], output[rows], terms)
+        return total
+
+    def _adapted(self, x: Tensor, output: Tensor, terms: _Terms) -> Tensor:
+        if x.device != output.device:  # an offloaded layer moves its own input
+            x = x.to(output.device)
+        # As in PEFT, a half-precision layer's branches are summed in float32.
+        dtype = torch.float64 if output.dtype is torch.float64 else torch.float32
+        total = output
+        for module, scale in terms:
+            total = total + self._branch.delta(x, module.a, module.b, scale, dtype)
+        return total if total.dtype is output.dtype else total.to(output.dtype)
+
+    def _check_rows(self, x: Tensor, size: int, name: str) -> None:
+        if x.ndim <= self._branch.row_axes or x.shape[0] != size:
+            raise InvalidArgumentError(
+                f"the batch has {size} selections, but {name} got an input of shape "
+                f"{list(x.shape)}; give one selection for each row (each beam, too), or run the "
+                "selections apart if this layer's first axis is not the batch"
+            )
+
+
+class _FusionGuard(_Hook):
+    """Asks as the attention runs, because it can be fused at any time."""
+
+    def __call__(self, attention: nn.Module, args: tuple[Any, ...]) -> None:
+        if (routing := self._wiring.routing) is None or not attention.fused_projections:
+            return
+        for projection in FUSED_AWAY:
+            name = self._wiring.prefix + f"{self._name}.{projection}".lstrip(".")
+            if any(_terms(stack, name) for _, stack in routing.stacks):
+                raise ModelMismatchError(
+                    f"the adapter changes {name}, which the model has fused with its neighbours "
+                    "and no longer calls; load the model without fuse_qkv_projections()"
+                )
+
+
+def _terms(stack: Sequence[Applied], name: str) -> _Terms:
+    terms = []
+    for modules, renames, strength in stack:
+        if module := modules.get(renames.get(name, name)):
+            terms.append((module, strength * module.scale))
+    return terms
+
+
+def _do_nothing(*call: object) -> None:
+    return None
