@@ -21,7 +21,7 @@ class Setup(NamedTuple):
 
 
 def run(worker: Any, function: Callable[..., object], *args: object) -> object:
-    """Call `function` on the worker's pipeline. An error is returned: raised, it ends the worker."""
+    """Call `function` on the pipeline. An error is returned, since a raised one ends the worker."""
     try:
         return function(worker.pipeline, *args)
     except Exception as error:
