@@ -112,6 +112,18 @@ class UnavailableError(LorafleetError):
     code = reason = "UNAVAILABLE"
 
 
+class SwitchError(UnavailableError):
+    """An engine failed to change its adapter, and nothing was generated."""
+
+    reason = "SWITCH_FAILED"
+
+
+class UnknownStateError(SwitchError):
+    """An engine cannot be cleared of an adapter, and serves nothing until it can."""
+
+    reason = "STATE_UNKNOWN"
+
+
 class DeadlineError(LorafleetError, TimeoutError):
     """The caller's timeout passed first."""
 

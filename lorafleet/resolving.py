@@ -87,17 +87,24 @@ def resolve(
 
 def unknown_adapter(name: str, known: Iterable[str]) -> NotFoundError:
     """The error for a name that is not among the known ones, with the nearest of them."""
-    by_folded = {other.casefold(): other for other in known}
-    folded = name.casefold().removesuffix(".safetensors")
-    if not by_folded:
+    names = list(known)
+    if not names:
         advice = "no adapter is registered yet"
-    elif near := get_close_matches(folded, _candidates(folded, by_folded), n=3):
-        advice = f"did you mean {' or '.join(by_folded[other] for other in near)}?"
+    elif near := near_names(name, names):
+        advice = f"did you mean {' or '.join(near)}?"
     else:
-        names = sorted(by_folded.values())
+        names.sort()
         more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         advice = f"the known names are {', '.join(names[:5])}{more}"
     return NotFoundError(f"there is no adapter named {name}; {advice}")
+
+
+def near_names(name: str, known: Iterable[str]) -> list[str]:
+    """The few known names that a mistyped one may stand for, the nearest first."""
+    by_folded = {other.casefold(): other for other in known}
+    folded = name.casefold().removesuffix(".safetensors")
+    near = get_close_matches(folded, _candidates(folded, by_folded), n=3)
+    return [by_folded[other] for other in near]
 
 
 def revoked(version: Version) -> RevokedError:
