@@ -38,13 +38,39 @@ class Pin:
     ref: str
     worker: str = ""
     pool: str = ""
+    #: If not 0, only this many of those workers.
+    copies: int = 0
+    #: The workers that the registry chose for the copies, the earliest first.
+    placed: tuple[str, ...] = ()
+
+    def covers(self, worker: str, pool: str) -> bool:
+        """Whether the worker is among those that it names, chosen for a copy or not."""
+        return self.worker in ("", worker) and self.pool in ("", pool)
 
     def applies_to(self, worker: str, pool: str) -> bool:
-        return self.worker in ("", worker) and self.pool in ("", pool)
+        return self.covers(worker, pool) and (not self.copies or worker in self.placed)
+
+    def has_target_of(self, other: "Pin") -> bool:
+        """An adapter has one pin at most for each ref, worker and pool."""
+        return (self.ref, self.worker, self.pool) == (other.ref, other.worker, other.pool)
 
     def __str__(self) -> str:
         workers = f"worker {self.worker}" if self.worker else "every worker"
+        if self.copies:
+            workers = f"{self.copies} worker{'s' * (self.copies != 1)}"
         return f"{self.ref} on {workers}" + (f" of pool {self.pool}" if self.pool else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """A passing order: each worker that holds one version is to hold the next one beside it."""
+
+    id: str
+    alias: str
+    from_version: int
+    to_version: int
+    #: When workers let go, should the registry that runs it have died.
+    expire_time: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +89,7 @@ class Adapter:
     etag: str
     create_time: datetime
     update_time: datetime
+    rollout: Rollout | None = None
 
     @property
     def strengths(self) -> StrengthRange:

@@ -43,6 +43,12 @@ class Worker:
     last_seen_time: datetime | None = None
     #: Where its engine takes requests, if its agent advertises that.
     engine_url: str = ""
+    #: What its pins must leave free. None: the largest version, up to half the budget.
+    unpinned_bytes: int | None = None
+    #: It is to hand its placed copies to other workers.
+    draining: bool = False
+    #: It has been silent for longer than the grace period.
+    lost: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +64,13 @@ class InventoryEntry:
     pinned: bool
     size_bytes: int
     error: str
+    #: The `reason` of the error's class. It is known for misfits, pins and rollouts.
+    error_reason: str = ""
+    #: The leases that its bytes have served since they were loaded.
+    hits: int = 0
+    last_use_time: datetime | None = None
+    #: The id of the rollout for which the worker holds it.
+    rollout: str = ""
 
 
 @dataclass(frozen=True, slots=True)

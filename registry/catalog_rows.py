@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from lorafleet.catalog import Adapter, Pin, Version
+from lorafleet.catalog import Adapter, Pin, Rollout, Version
 from lorafleet.refs import LATEST
 from lorafleet.registry import filters
 from lorafleet.registry.database import upsert
@@ -51,7 +52,7 @@ def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> l
         aliases_of[row.name][row.alias] = row.number
     pins_of: defaultdict[str, list[Pin]] = defaultdict(list)
     for row in _PINS.rows(connection, names):
-        pins_of[row.name].append(Pin(row.ref, row.worker, row.pool))
+        pins_of[row.name].append(Pin(row.ref, row.worker, row.pool, row.copies, tuple(row.placed)))
     latest = {row.name: version_from(row) for row in _LATEST_VERSIONS.rows(connection, names)}
     return [
         Adapter(
@@ -67,6 +68,7 @@ def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> l
             etag=row.etag,
             create_time=row.create_time,
             update_time=row.update_time,
+            rollout=_rollout_from(row.rollout) if row.rollout else None,
         )
         for row in _ADAPTERS.rows(connection, names)
     ]
@@ -118,6 +120,8 @@ def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: Catalog
     adapter, name = new.adapter, new.adapter.name
     derived = {"folded_name": name.lower(), "folded_text": filters.folded_text(adapter)}
     row = {c.name: getattr(adapter, c.name) for c in adapters.c if c.name not in derived}
+    if rollout := adapter.rollout:
+        row["rollout"] = asdict(rollout) | {"expire_time": rollout.expire_time.isoformat()}
     upsert(connection, adapters, [row | derived])
     old_versions = old.versions if old else {}
     changed = [v for number, v in new.versions.items() if old_versions.get(number) != v]
@@ -145,6 +149,11 @@ def delete_entry(connection: sa.Connection, entry: CatalogEntry) -> None:
 
 def version_from(row: sa.Row[Any]) -> Version:
     return Version(**row._asdict())
+
+
+def _rollout_from(fields: dict[str, Any]) -> Rollout:
+    expire_time = datetime.fromisoformat(fields.pop("expire_time"))
+    return Rollout(**fields, expire_time=expire_time)
 
 
 def _replace_rows(

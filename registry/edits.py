@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from lorafleet.catalog import Adapter, Pin, Version
+from lorafleet.catalog import Adapter, Event, Pin, Version
 from lorafleet.errors import ConflictError, NotFoundError, PreconditionError
 from lorafleet.fleet import HintAction, Worker
 from lorafleet.refs import LATEST, Ref, parse_ref
@@ -181,6 +181,11 @@ def evict(entry: CatalogEntry, target: Pin, workers: Sequence[Worker]) -> Edit:
     if blocking:
         raise PreconditionError(f"{version.ref} is pinned ({_listed(blocking)}); unpin it first")
     return Edit(entry, "hint.evict", _target(replace(target, ref=version.ref)))
+
+
+def hint_target(event: Event) -> Pin:
+    details = event.details
+    return Pin(details["ref"], details.get("worker", ""), details.get("pool", ""))
 
 
 def revised(entry: CatalogEntry, version: Version | None = None, **changes: Any) -> CatalogEntry:

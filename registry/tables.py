@@ -90,6 +90,7 @@ adapters = sa.Table(
     sa.Column("etag", sa.Text, nullable=False),
     sa.Column("create_time", UtcTime, nullable=False),
     sa.Column("update_time", UtcTime, nullable=False),
+    sa.Column("rollout", sa.JSON(none_as_null=True)),
 )
 
 manifests = sa.Table(
@@ -152,6 +153,8 @@ pins = sa.Table(
     sa.Column("ref", sa.Text, primary_key=True),
     sa.Column("worker", sa.Text, primary_key=True),
     sa.Column("pool", sa.Text, primary_key=True),
+    sa.Column("copies", sa.Integer, nullable=False),
+    sa.Column("placed", sa.JSON, nullable=False),
 )
 
 # What the registry has written to its store.
@@ -191,6 +194,7 @@ workers = sa.Table(
     sa.Column("device", sa.Text, nullable=False),
     sa.Column("hostname", sa.Text, nullable=False),
     sa.Column("engine_url", sa.Text, nullable=False),
+    sa.Column("unpinned_bytes", sa.BigInteger),
     sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
     sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
     sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
@@ -212,4 +216,31 @@ inventory = sa.Table(
     sa.Column("pinned", sa.Boolean, nullable=False),
     sa.Column("size_bytes", sa.BigInteger, nullable=False),
     sa.Column("error", sa.Text, nullable=False),
+    sa.Column("error_reason", sa.Text, nullable=False),
+    sa.Column("hits", sa.BigInteger, nullable=False),
+    sa.Column("last_use_time", UtcTime),
+    sa.Column("rollout", sa.Text, nullable=False),
+)
+
+# The planner asks for failures again and again, and they are few.
+FAILED = inventory.c.state == sa.literal_column("'failed'")
+sa.Index("inventory_failed_index", inventory.c.name, postgresql_where=FAILED, sqlite_where=FAILED)
+
+# What the registry holds about a worker, apart from the row that its agent keeps rewriting.
+worker_marks = sa.Table(
+    "worker_marks",
+    metadata,
+    _owner("worker", "workers.name"),
+    sa.Column("draining", sa.Boolean, nullable=False),
+    # The last_seen_time at which it was given up, so the verdict lapses when it is heard again.
+    sa.Column("lost_seen_time", UtcTime),
+)
+
+# One row, which names the replica that plans. The others watch its beats.
+planner_lease = sa.Table(
+    "planner_lease",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("beats", sa.BigInteger, nullable=False),
 )

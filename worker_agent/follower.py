@@ -13,6 +13,7 @@ from lorafleet.worker_agent.inventory import Inventory
 from lorafleet.worker_agent.load_queue import Priority
 from lorafleet.worker_agent.local_catalog import LocalCatalog
 from lorafleet.worker_agent.pins import Pins
+from lorafleet.worker_agent.rollouts import Rollouts
 from lorafleet.worker_agent.slots import Claim
 
 log = logging.getLogger(__name__)
@@ -27,12 +28,14 @@ class Follower:
         catalog: LocalCatalog,
         cache: Cache,
         pins: Pins,
+        rollouts: Rollouts,
         inventory: Inventory,
         on_displaced: Callable[[ConflictError], None],
     ) -> None:
         self._catalog = catalog
         self._cache = cache
         self._pins = pins
+        self._rollouts = rollouts
         self._inventory = inventory
         self._on_displaced = on_displaced
 
@@ -42,12 +45,14 @@ class Follower:
     def apply(self, update: CatalogUpdate) -> None:
         touched, retired = self._catalog.apply(update)
         self._pins.follow(touched)
+        self._rollouts.follow(touched)  # second, so that a pin has hold before a rollout lets go
         for version in retired:
             self._cache.retire(version)
 
     def settled(self) -> None:
         """What is left of a saved catalog may now be acted on."""
         self._pins.follow(list(self._catalog.entries))
+        self._rollouts.follow(list(self._catalog.entries))
 
     def hint(self, action: str, ref: str) -> None:
         parsed = parse_ref(ref)

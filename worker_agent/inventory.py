@@ -2,28 +2,34 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 
-from lorafleet.catalog import Version
+from lorafleet.errors import ModelMismatchError
 from lorafleet.fleet import InventoryEntry, Report, State
 from lorafleet.worker_agent.cache import Cache
-from lorafleet.worker_agent.pins import Pins
+from lorafleet.worker_agent.pins import Demand, Pins
+from lorafleet.worker_agent.rollouts import Rollouts
 from lorafleet.worker_agent.slots import Status, VersionKey
+
+#: Hits are no news: a few ride with each report, so that traffic does not load the database.
+_USED_PER_REPORT = 10
 
 
 class Inventory:
     """A report costs as much as what changed, however much is resident."""
 
-    def __init__(self, worker: str, cache: Cache, pins: Pins) -> None:
+    def __init__(self, worker: str, cache: Cache, pins: Pins, rollouts: Rollouts) -> None:
         #: Called when there is something new to report.
         self.on_news: Callable[[], None] = lambda: None
         self._worker = worker
         self._cache = cache
         self._pins = pins
+        self._rollouts = rollouts
         self._stale_lock = threading.Lock()
         self._stale: set[str] = set()
         self._reporting = threading.Lock()
         self._reported: dict[str, dict[VersionKey, InventoryEntry]] = {}
-        cache.contents.on_change = pins.on_change = self._mark
+        cache.contents.on_change = pins.on_change = rollouts.on_change = self._mark
 
     def has_news(self) -> bool:
         return bool(self._stale)
@@ -42,10 +48,12 @@ class Inventory:
     def _changes(self) -> Report:
         with self._stale_lock:
             stale, self._stale = self._stale, set()
+        stale.update(self._cache.take_used(_USED_PER_REPORT))
         changed: dict[VersionKey, InventoryEntry] = {}
         removed: list[VersionKey] = []
         for digest in stale:
-            found = _entries(self._worker, self._cache.status(digest), self._pins.of(digest))
+            demands = self._pins.of(digest) + self._rollouts.of(digest)
+            found = _entries(self._worker, self._cache.status(digest), demands)
             now = {(entry.name, entry.version): entry for entry in found}
             before = self._reported.pop(digest, {})
             changed |= {key: entry for key, entry in now.items() if before.get(key) != entry}
@@ -64,21 +72,31 @@ class Inventory:
 
 
 def _entries(
-    worker: str, status: Status | None, pins: Sequence[tuple[Version, str]]
+    worker: str, status: Status | None, demands: Sequence[Demand]
 ) -> Iterator[InventoryEntry]:
     status = status or Status((), State.WANTED, None, "")
-    pin_errors = {version.ref: error for version, error in pins}
-    for version in (*status.versions, *(version for version, _ in pins)):
+    for version in (*status.versions, *(demand.version for demand in demands)):
+        ours = [demand for demand in demands if demand.version.ref == version.ref]
+        state, error, reason = status.state, status.error, ""
         # A pin that is not met has failed, even if requests happen to keep its version resident.
-        pin_error = pin_errors.get(version.ref)
+        if failure := next((demand.error for demand in ours if demand.error), None):
+            state, error, reason = State.FAILED, str(failure), failure.reason
+        elif status.is_misfit:
+            reason = ModelMismatchError.reason
+        elif ours and state is State.FAILED:  # an earlier load's failure is not this one's
+            state, error = State.LOADING, ""
         yield InventoryEntry(
             worker=worker,
             name=version.name,
             version=version.number,
             digest=version.digest,
-            state=State.FAILED if pin_error else status.state,
+            state=state,
             tier=status.tier,
-            pinned=version.ref in pin_errors,
+            pinned=any(not demand.rollout for demand in ours),
             size_bytes=version.size_bytes,
-            error=pin_error or status.error,
+            error=error,
+            error_reason=reason,
+            hits=status.hits,
+            last_use_time=datetime.fromtimestamp(status.last_use, UTC) if status.hits else None,
+            rollout=next((demand.rollout for demand in ours if demand.rollout), ""),
         )

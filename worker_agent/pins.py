@@ -7,20 +7,37 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lorafleet.catalog import Version
-from lorafleet.errors import LorafleetError, NoRoomError
+from lorafleet.errors import LicenseError, LorafleetError, NoRoomError
 from lorafleet.fleet import Worker
-from lorafleet.refs import parse_ref
+from lorafleet.footprints import Footprint, footprint, room_for_unpinned
+from lorafleet.refs import Ref, parse_ref
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.load_queue import Priority
 from lorafleet.worker_agent.local_catalog import LocalCatalog
-from lorafleet.worker_agent.policy import Footprint, room_for_unpinned
-from lorafleet.worker_agent.room_errors import footprint
 from lorafleet.worker_agent.slots import Claim
 
 log = logging.getLogger(__name__)
 
 _LONGEST_RETRY_SECONDS = 15.0
 _CHECK_SECONDS = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """A version that a pin or a rollout asks for, with why it is not held, if it is not."""
+
+    version: Version
+    error: LorafleetError | None
+    #: The rollout's id. Empty for a pin.
+    rollout: str = ""
+
+
+def refusal(catalog: LocalCatalog, version: Version) -> LorafleetError | None:
+    try:
+        catalog.resolve(Ref(version.name, number=version.number), None)
+    except LorafleetError as error:
+        return error.with_traceback(None)
+    return None
 
 
 @dataclass(eq=False, slots=True)
@@ -33,19 +50,12 @@ class _Pinned:
 
 
 class Pins:
-    def __init__(
-        self,
-        cache: Cache,
-        catalog: LocalCatalog,
-        worker: Worker,
-        unpinned_memory: int | None,
-    ) -> None:
+    def __init__(self, cache: Cache, catalog: LocalCatalog, worker: Worker) -> None:
         #: Called with each digest whose pins changed.
         self.on_change: Callable[[str], None] = lambda digest: None
         self._cache = cache
         self._catalog = catalog
         self._worker = worker
-        self._unpinned_memory = unpinned_memory
         self._changed = threading.Condition(threading.RLock())
         self._by_name: dict[str, dict[int, _Pinned]] = {}
         self._by_digest: dict[str, list[_Pinned]] = {}
@@ -64,10 +74,9 @@ class Pins:
                     pinned.retry_time = 0.0
             self._claim_due()
 
-    def of(self, digest: str) -> list[tuple[Version, str]]:
-        """The pinned versions with this digest, each with why it is not held, if it is not."""
+    def of(self, digest: str) -> list[Demand]:
         with self._changed:
-            return [(p.version, str(p.error or "")) for p in self._by_digest.get(digest, ())]
+            return [Demand(p.version, p.error) for p in self._by_digest.get(digest, ())]
 
     def close(self) -> None:
         with self._changed:
@@ -76,28 +85,34 @@ class Pins:
         self._thread.join()
 
     def _wanted(self, name: str) -> dict[int, Version]:
-        """What an adapter's pins ask of us, by number. A revocation or a ban suspends a pin."""
+        """What an adapter's pins ask of us, by number. A revocation suspends a pin."""
         entry, worker = self._catalog.entries.get(name), self._worker
         if entry is None:
             return {}
         pins = (pin for pin in entry.adapter.pins if pin.applies_to(worker.name, worker.pool))
         versions = (entry.find(parse_ref(pin.ref)) for pin in pins)
-        return {version.number: version for version in versions if self._catalog.serves(version)}
+        return {version.number: version for version in versions if version.revoked_reason is None}
 
     def _follow(self, name: str) -> None:
         wanted = self._wanted(name)
         current = self._by_name.pop(name, {})
         for number, pinned in list(current.items()):
             version = wanted.get(number)
-            if version is None or version.digest != pinned.version.digest:
+            if (
+                version is None
+                or version.digest != pinned.version.digest
+                or isinstance(pinned.error, LicenseError)  # the terms may have changed
+                or not self._catalog.serves(version)
+            ):
                 self._lift(current.pop(number))
             elif version != pinned.version:  # its location may have been repaired
                 pinned.version, pinned.retry_time = version, 0.0
         for number, version in wanted.items():
             if number not in current:
-                current[number] = pinned = _Pinned(version)
+                current[number] = pinned = _Pinned(version, error=refusal(self._catalog, version))
                 self._by_digest.setdefault(version.digest, []).append(pinned)
-                self._unclaimed[pinned] = None
+                if not pinned.error:  # a banned one is only reported
+                    self._unclaimed[pinned] = None
                 self.on_change(version.digest)
         if current:
             self._by_name[name] = current
@@ -125,8 +140,8 @@ class Pins:
         self._cache.claim(pinned.claim)
 
     def _room_to_leave(self) -> Footprint:
-        if self._unpinned_memory is not None:
-            return Footprint(self._unpinned_memory, self._unpinned_memory)
+        if (unpinned := self._worker.unpinned_bytes) is not None:
+            return Footprint(unpinned, unpinned)
         entries = list(self._catalog.entries.values())
         served = (
             v for entry in entries for v in entry.versions.values() if self._catalog.serves(v)

@@ -77,6 +77,7 @@ class Adapter(_message.Message):
     ETAG_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """One or two "/"-separated parts of [A-Za-z0-9][A-Za-z0-9._-]*, at most 128 characters.
     Unique whatever its letter case.
@@ -115,6 +116,10 @@ class Adapter(_message.Message):
     def update_time(self) -> _timestamp_pb2.Timestamp:
         """When it last changed."""
 
+    @_builtins.property
+    def rollout(self) -> Global___Rollout:
+        """Set while an alias waits for its next version to be loaded."""
+
     def __init__(
         self,
         *,
@@ -130,10 +135,11 @@ class Adapter(_message.Message):
         etag: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        rollout: Global___Rollout | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "create_time", b"create_time", "default_strength", b"default_strength", "latest", b"latest", "max_strength", b"max_strength", "min_strength", b"min_strength", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "create_time", b"create_time", "default_strength", b"default_strength", "latest", b"latest", "max_strength", b"max_strength", "min_strength", b"min_strength", "rollout", b"rollout", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "aliases", b"aliases", "create_time", b"create_time", "default_strength", b"default_strength", "description", b"description", "etag", b"etag", "labels", b"labels", "latest", b"latest", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "pins", b"pins", "update_time", b"update_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength", "_max_strength", b"_max_strength", "_min_strength", b"_min_strength", "aliases", b"aliases", "create_time", b"create_time", "default_strength", b"default_strength", "description", b"description", "etag", b"etag", "labels", b"labels", "latest", b"latest", "max_strength", b"max_strength", "min_strength", b"min_strength", "name", b"name", "pins", b"pins", "rollout", b"rollout", "update_time", b"update_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_strength: _TypeAlias = _typing.Literal["default_strength"]  # noqa: Y015
     _WhichOneofArgType__default_strength: _TypeAlias = _typing.Literal["_default_strength", b"_default_strength"]  # noqa: Y015
@@ -244,26 +250,76 @@ class Pin(_message.Message):
     REF_FIELD_NUMBER: _builtins.int
     WORKER_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
+    PLACED_FIELD_NUMBER: _builtins.int
     ref: _builtins.str
     """A pin on an alias follows the alias."""
     worker: _builtins.str
     """Only this worker."""
     pool: _builtins.str
     """Only the workers of this pool."""
+    copies: _builtins.int
+    """If not 0, only this many of those workers, which the registry chooses."""
+    @_builtins.property
+    def placed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that it chose. They are more than `copies` while a copy is being handed over."""
+
     def __init__(
         self,
         *,
         ref: _builtins.str = ...,
         worker: _builtins.str = ...,
         pool: _builtins.str = ...,
+        copies: _builtins.int = ...,
+        placed: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool", "ref", b"ref", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "placed", b"placed", "pool", b"pool", "ref", b"ref", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Pin: _TypeAlias = Pin  # noqa: Y015
+
+@_typing.final
+class Rollout(_message.Message):
+    """A passing order: each worker that holds one version is to hold the next one beside it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
+    FROM_VERSION_FIELD_NUMBER: _builtins.int
+    TO_VERSION_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Tells it from earlier ones."""
+    alias: _builtins.str
+    """The alias that is to move."""
+    from_version: _builtins.int
+    """The version that the alias names."""
+    to_version: _builtins.int
+    """The version that it is to name."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When workers let go, should the registry that runs it have died."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        alias: _builtins.str = ...,
+        from_version: _builtins.int = ...,
+        to_version: _builtins.int = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "expire_time", b"expire_time", "from_version", b"from_version", "id", b"id", "to_version", b"to_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rollout: _TypeAlias = Rollout  # noqa: Y015
 
 @_typing.final
 class StoredCopy(_message.Message):

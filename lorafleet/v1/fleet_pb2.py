@@ -25,19 +25,27 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lorafleet/v1/fleet.proto\x12\x0clorafleet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x02\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tconnected\x18\x04 \x01(\x08\x12\x1b\n\x13\x64\x65vice_budget_bytes\x18\x05 \x01(\x03\x12\x19\n\x11\x64\x65vice_used_bytes\x18\x06 \x01(\x03\x12\x19\n\x11host_budget_bytes\x18\x07 \x01(\x03\x12\x17\n\x0fhost_used_bytes\x18\x08 \x01(\x03\x12\x10\n\x08hostname\x18\t \x01(\t\x12\x32\n\x0elast_seen_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nengine_url\x18\x0b \x01(\t\"\xd1\x01\n\x0eInventoryEntry\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12+\n\x05state\x18\x05 \x01(\x0e\x32\x1c.lorafleet.v1.InventoryState\x12 \n\x04tier\x18\x06 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x0e\n\x06pinned\x18\x07 \x01(\x08\x12\x12\n\nsize_bytes\x18\x08 \x01(\x03\x12\r\n\x05\x65rror\x18\t \x01(\t*\xc1\x01\n\x0eInventoryState\x12\x1f\n\x1bINVENTORY_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16INVENTORY_STATE_WANTED\x10\x01\x12\x1b\n\x17INVENTORY_STATE_LOADING\x10\x02\x12\x1c\n\x18INVENTORY_STATE_RESIDENT\x10\x03\x12\x1a\n\x16INVENTORY_STATE_FAILED\x10\x04\x12\x1b\n\x17INVENTORY_STATE_UNKNOWN\x10\x05*<\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_HOST\x10\x01\x12\x0f\n\x0bTIER_DEVICE\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lorafleet/v1/fleet.proto\x12\x0clorafleet.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdd\x02\n\x06Worker\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tconnected\x18\x04 \x01(\x08\x12\x1b\n\x13\x64\x65vice_budget_bytes\x18\x05 \x01(\x03\x12\x19\n\x11\x64\x65vice_used_bytes\x18\x06 \x01(\x03\x12\x19\n\x11host_budget_bytes\x18\x07 \x01(\x03\x12\x17\n\x0fhost_used_bytes\x18\x08 \x01(\x03\x12\x10\n\x08hostname\x18\t \x01(\t\x12\x32\n\x0elast_seen_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nengine_url\x18\x0b \x01(\t\x12\x1b\n\x0eunpinned_bytes\x18\x0c \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x64raining\x18\r \x01(\x08\x12\x0c\n\x04lost\x18\x0e \x01(\x08\x42\x11\n\x0f_unpinned_bytes\"\xb9\x02\n\x0eInventoryEntry\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12+\n\x05state\x18\x05 \x01(\x0e\x32\x1c.lorafleet.v1.InventoryState\x12 \n\x04tier\x18\x06 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x0e\n\x06pinned\x18\x07 \x01(\x08\x12\x12\n\nsize_bytes\x18\x08 \x01(\x03\x12\r\n\x05\x65rror\x18\t \x01(\t\x12\x14\n\x0c\x65rror_reason\x18\n \x01(\t\x12\x0c\n\x04hits\x18\x0b \x01(\x03\x12\x31\n\rlast_use_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07rollout\x18\r \x01(\t\"\xa6\x01\n\x08Standing\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\x12&\n\x07verdict\x18\x03 \x01(\x0e\x32\x15.lorafleet.v1.Verdict\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x0e\n\x06pinned\x18\x05 \x01(\x08\x12\x35\n\x11silent_since_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"j\n\x08Progress\x12\"\n\x05phase\x18\x01 \x01(\x0e\x32\x13.lorafleet.v1.Phase\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12)\n\tobstacles\x18\x03 \x03(\x0b\x32\x16.lorafleet.v1.Standing*\xc1\x01\n\x0eInventoryState\x12\x1f\n\x1bINVENTORY_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16INVENTORY_STATE_WANTED\x10\x01\x12\x1b\n\x17INVENTORY_STATE_LOADING\x10\x02\x12\x1c\n\x18INVENTORY_STATE_RESIDENT\x10\x03\x12\x1a\n\x16INVENTORY_STATE_FAILED\x10\x04\x12\x1b\n\x17INVENTORY_STATE_UNKNOWN\x10\x05*<\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_HOST\x10\x01\x12\x0f\n\x0bTIER_DEVICE\x10\x02*\xe4\x01\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x14\n\x10VERDICT_RESIDENT\x10\x01\x12\x13\n\x0fVERDICT_LOADING\x10\x02\x12\x12\n\x0eVERDICT_FAILED\x10\x03\x12\x15\n\x11VERDICT_FORBIDDEN\x10\x04\x12\x18\n\x14VERDICT_DOES_NOT_FIT\x10\x05\x12\x13\n\x0fVERDICT_NO_ROOM\x10\x06\x12\x12\n\x0eVERDICT_SILENT\x10\x07\x12\x12\n\x0eVERDICT_ABSENT\x10\x08\x12\x13\n\x0fVERDICT_REVOKED\x10\t*T\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPHASE_UNDER_WAY\x10\x01\x12\x0e\n\nPHASE_DONE\x10\x02\x12\x0f\n\x0bPHASE_STUCK\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorafleet.v1.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_INVENTORYSTATE']._serialized_start=560
-  _globals['_INVENTORYSTATE']._serialized_end=753
-  _globals['_TIER']._serialized_start=755
-  _globals['_TIER']._serialized_end=815
+  _globals['_INVENTORYSTATE']._serialized_start=1021
+  _globals['_INVENTORYSTATE']._serialized_end=1214
+  _globals['_TIER']._serialized_start=1216
+  _globals['_TIER']._serialized_end=1276
+  _globals['_VERDICT']._serialized_start=1279
+  _globals['_VERDICT']._serialized_end=1507
+  _globals['_PHASE']._serialized_start=1509
+  _globals['_PHASE']._serialized_end=1593
   _globals['_WORKER']._serialized_start=76
-  _globals['_WORKER']._serialized_end=345
-  _globals['_INVENTORYENTRY']._serialized_start=348
-  _globals['_INVENTORYENTRY']._serialized_end=557
+  _globals['_WORKER']._serialized_end=425
+  _globals['_INVENTORYENTRY']._serialized_start=428
+  _globals['_INVENTORYENTRY']._serialized_end=741
+  _globals['_STANDING']._serialized_start=744
+  _globals['_STANDING']._serialized_end=910
+  _globals['_PROGRESS']._serialized_start=912
+  _globals['_PROGRESS']._serialized_end=1018
 # @@protoc_insertion_point(module_scope)

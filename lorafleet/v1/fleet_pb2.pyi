@@ -3,9 +3,11 @@
 isort:skip_file
 What the registry knows about workers."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
@@ -33,7 +35,7 @@ class _InventoryStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Invent
     INVENTORY_STATE_RESIDENT: _InventoryState.ValueType  # 3
     """Verified and in memory."""
     INVENTORY_STATE_FAILED: _InventoryState.ValueType  # 4
-    """The last load failed, or a pin has no room; `error` says why."""
+    """The last load failed, or a pin has no room or is forbidden by licence; `error` says why."""
     INVENTORY_STATE_UNKNOWN: _InventoryState.ValueType  # 5
     """The worker is silent, so what it last reported may no longer hold."""
 
@@ -49,7 +51,7 @@ INVENTORY_STATE_LOADING: InventoryState.ValueType  # 2
 INVENTORY_STATE_RESIDENT: InventoryState.ValueType  # 3
 """Verified and in memory."""
 INVENTORY_STATE_FAILED: InventoryState.ValueType  # 4
-"""The last load failed, or a pin has no room; `error` says why."""
+"""The last load failed, or a pin has no room or is forbidden by licence; `error` says why."""
 INVENTORY_STATE_UNKNOWN: InventoryState.ValueType  # 5
 """The worker is silent, so what it last reported may no longer hold."""
 Global___InventoryState: _TypeAlias = InventoryState  # noqa: Y015
@@ -78,6 +80,86 @@ TIER_DEVICE: Tier.ValueType  # 2
 """The device, and shared memory too."""
 Global___Tier: _TypeAlias = Tier  # noqa: Y015
 
+class _Verdict:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    VERDICT_UNSPECIFIED: _Verdict.ValueType  # 0
+    """Not used."""
+    VERDICT_RESIDENT: _Verdict.ValueType  # 1
+    """Verified and in memory."""
+    VERDICT_LOADING: _Verdict.ValueType  # 2
+    """On its way."""
+    VERDICT_FAILED: _Verdict.ValueType  # 3
+    """Its load failed."""
+    VERDICT_FORBIDDEN: _Verdict.ValueType  # 4
+    """The pool's licence policy forbids it."""
+    VERDICT_DOES_NOT_FIT: _Verdict.ValueType  # 5
+    """Its shapes are not the base model's, or it is larger than the worker's whole budget."""
+    VERDICT_NO_ROOM: _Verdict.ValueType  # 6
+    """Pins hold the memory that it needs."""
+    VERDICT_SILENT: _Verdict.ValueType  # 7
+    """The worker is not connected."""
+    VERDICT_ABSENT: _Verdict.ValueType  # 8
+    """Nothing asks for it there."""
+    VERDICT_REVOKED: _Verdict.ValueType  # 9
+    """It is never served again."""
+
+class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper):
+    """Why a version is, or is not, on a worker."""
+
+VERDICT_UNSPECIFIED: Verdict.ValueType  # 0
+"""Not used."""
+VERDICT_RESIDENT: Verdict.ValueType  # 1
+"""Verified and in memory."""
+VERDICT_LOADING: Verdict.ValueType  # 2
+"""On its way."""
+VERDICT_FAILED: Verdict.ValueType  # 3
+"""Its load failed."""
+VERDICT_FORBIDDEN: Verdict.ValueType  # 4
+"""The pool's licence policy forbids it."""
+VERDICT_DOES_NOT_FIT: Verdict.ValueType  # 5
+"""Its shapes are not the base model's, or it is larger than the worker's whole budget."""
+VERDICT_NO_ROOM: Verdict.ValueType  # 6
+"""Pins hold the memory that it needs."""
+VERDICT_SILENT: Verdict.ValueType  # 7
+"""The worker is not connected."""
+VERDICT_ABSENT: Verdict.ValueType  # 8
+"""Nothing asks for it there."""
+VERDICT_REVOKED: Verdict.ValueType  # 9
+"""It is never served again."""
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
+
+class _Phase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    """Not used."""
+    PHASE_UNDER_WAY: _Phase.ValueType  # 1
+    """Waiting may finish it."""
+    PHASE_DONE: _Phase.ValueType  # 2
+    """It is met."""
+    PHASE_STUCK: _Phase.ValueType  # 3
+    """It cannot be met as things stand."""
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
+    """How far an order has come."""
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+"""Not used."""
+PHASE_UNDER_WAY: Phase.ValueType  # 1
+"""Waiting may finish it."""
+PHASE_DONE: Phase.ValueType  # 2
+"""It is met."""
+PHASE_STUCK: Phase.ValueType  # 3
+"""It cannot be met as things stand."""
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
+
 @_typing.final
 class Worker(_message.Message):
     """A fleet member: one agent and its device."""
@@ -95,6 +177,9 @@ class Worker(_message.Message):
     HOSTNAME_FIELD_NUMBER: _builtins.int
     LAST_SEEN_TIME_FIELD_NUMBER: _builtins.int
     ENGINE_URL_FIELD_NUMBER: _builtins.int
+    UNPINNED_BYTES_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the fleet."""
     pool: _builtins.str
@@ -115,6 +200,12 @@ class Worker(_message.Message):
     """The machine that it runs on."""
     engine_url: _builtins.str
     """The address at which its engine takes requests. Empty if its agent advertises none."""
+    unpinned_bytes: _builtins.int
+    """What its pins must leave free in each tier. Unset: the largest version, up to half the budget."""
+    draining: _builtins.bool
+    """Whether it was told to hand its placed copies to other workers."""
+    lost: _builtins.bool
+    """Whether it has been silent for longer than the grace period."""
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last heard from."""
@@ -133,12 +224,17 @@ class Worker(_message.Message):
         hostname: _builtins.str = ...,
         last_seen_time: _timestamp_pb2.Timestamp | None = ...,
         engine_url: _builtins.str = ...,
+        unpinned_bytes: _builtins.int | None = ...,
+        draining: _builtins.bool = ...,
+        lost: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["last_seen_time", b"last_seen_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "last_seen_time", b"last_seen_time", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "name", b"name", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__unpinned_bytes: _TypeAlias = _typing.Literal["unpinned_bytes"]  # noqa: Y015
+    _WhichOneofArgType__unpinned_bytes: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__unpinned_bytes) -> _WhichOneofReturnType__unpinned_bytes | None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
 
@@ -157,6 +253,10 @@ class InventoryEntry(_message.Message):
     PINNED_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ERROR_REASON_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    LAST_USE_TIME_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     """The worker's name."""
     name: _builtins.str
@@ -175,6 +275,18 @@ class InventoryEntry(_message.Message):
     """The size of its weights file."""
     error: _builtins.str
     """Why it failed."""
+    error_reason: _builtins.str
+    """The kind of failure, as in google.rpc.ErrorInfo: "MODEL_MISMATCH", and for a pin or a rollout
+    any other, such as "NO_ROOM" or "LICENSE_FORBIDDEN".
+    """
+    hits: _builtins.int
+    """The leases that its bytes have served since they were loaded, under any name."""
+    rollout: _builtins.str
+    """The id of the rollout for which the worker holds it, if any."""
+    @_builtins.property
+    def last_use_time(self) -> _timestamp_pb2.Timestamp:
+        """When the last of them began, by the worker's clock."""
+
     def __init__(
         self,
         *,
@@ -187,11 +299,91 @@ class InventoryEntry(_message.Message):
         pinned: _builtins.bool = ...,
         size_bytes: _builtins.int = ...,
         error: _builtins.str = ...,
+        error_reason: _builtins.str = ...,
+        hits: _builtins.int = ...,
+        last_use_time: _timestamp_pb2.Timestamp | None = ...,
+        rollout: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["last_use_time", b"last_use_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "name", b"name", "pinned", b"pinned", "size_bytes", b"size_bytes", "state", b"state", "tier", b"tier", "version", b"version", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "error", b"error", "error_reason", b"error_reason", "hits", b"hits", "last_use_time", b"last_use_time", "name", b"name", "pinned", b"pinned", "rollout", b"rollout", "size_bytes", b"size_bytes", "state", b"state", "tier", b"tier", "version", b"version", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___InventoryEntry: _TypeAlias = InventoryEntry  # noqa: Y015
+
+@_typing.final
+class Standing(_message.Message):
+    """Where one version stands on one worker, and why."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: _builtins.int
+    REF_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    SILENT_SINCE_TIME_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    """The worker's name."""
+    ref: _builtins.str
+    """The version, by number."""
+    verdict: Global___Verdict.ValueType
+    """The answer."""
+    detail: _builtins.str
+    """The particulars, for people."""
+    pinned: _builtins.bool
+    """Whether a pin asks for it on this worker."""
+    @_builtins.property
+    def silent_since_time(self) -> _timestamp_pb2.Timestamp:
+        """When the worker was last heard from. Set only if it is silent."""
+
+    def __init__(
+        self,
+        *,
+        worker: _builtins.str = ...,
+        ref: _builtins.str = ...,
+        verdict: Global___Verdict.ValueType = ...,
+        detail: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
+        silent_since_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["silent_since_time", b"silent_since_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "pinned", b"pinned", "ref", b"ref", "silent_since_time", b"silent_since_time", "verdict", b"verdict", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Standing: _TypeAlias = Standing  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """The state of a pin, a drain or a rollout."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHASE_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    OBSTACLES_FIELD_NUMBER: _builtins.int
+    phase: Global___Phase.ValueType
+    """How far it has come."""
+    summary: _builtins.str
+    """One line for people, such as "2 of 3 copies are resident"."""
+    @_builtins.property
+    def obstacles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]:
+        """The workers that it waits for, or that cannot help, each with its reason. 100 at most."""
+
+    def __init__(
+        self,
+        *,
+        phase: Global___Phase.ValueType = ...,
+        summary: _builtins.str = ...,
+        obstacles: _abc.Iterable[Global___Standing] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["obstacles", b"obstacles", "phase", b"phase", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015

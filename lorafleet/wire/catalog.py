@@ -1,6 +1,6 @@
 """The catalog's values as messages, and back."""
 
-from lorafleet.catalog import Adapter, Event, Pin, StoredCopy, Version
+from lorafleet.catalog import Adapter, Event, Pin, Rollout, StoredCopy, Version
 from lorafleet.v1 import catalog_pb2 as pb
 from lorafleet.wire.times import decode_time, encode_time
 
@@ -44,11 +44,28 @@ def decode_version(message: pb.Version) -> Version:
 
 
 def encode_pin(pin: Pin) -> pb.Pin:
-    return pb.Pin(ref=pin.ref, worker=pin.worker, pool=pin.pool)
+    return pb.Pin(
+        ref=pin.ref, worker=pin.worker, pool=pin.pool, copies=pin.copies, placed=pin.placed
+    )
 
 
 def decode_pin(message: pb.Pin) -> Pin:
-    return Pin(message.ref, message.worker, message.pool)
+    return Pin(message.ref, message.worker, message.pool, message.copies, tuple(message.placed))
+
+
+def _encode_rollout(rollout: Rollout) -> pb.Rollout:
+    return pb.Rollout(
+        id=rollout.id,
+        alias=rollout.alias,
+        from_version=rollout.from_version,
+        to_version=rollout.to_version,
+        expire_time=encode_time(rollout.expire_time),
+    )
+
+
+def _decode_rollout(message: pb.Rollout) -> Rollout:
+    expire_time = decode_time(message.expire_time)
+    return Rollout(message.id, message.alias, message.from_version, message.to_version, expire_time)
 
 
 def encode_adapter(adapter: Adapter) -> pb.Adapter:
@@ -65,6 +82,7 @@ def encode_adapter(adapter: Adapter) -> pb.Adapter:
         etag=adapter.etag,
         create_time=encode_time(adapter.create_time),
         update_time=encode_time(adapter.update_time),
+        rollout=_encode_rollout(adapter.rollout) if adapter.rollout else None,
     )
 
 
@@ -82,6 +100,7 @@ def decode_adapter(message: pb.Adapter) -> Adapter:
         etag=message.etag,
         create_time=decode_time(message.create_time),
         update_time=decode_time(message.update_time),
+        rollout=_decode_rollout(message.rollout) if message.HasField("rollout") else None,
     )
 
 

@@ -24,6 +24,9 @@ def encode_worker(worker: Worker) -> pb.Worker:
         connected=worker.connected,
         last_seen_time=encode_time(worker.last_seen_time) if worker.last_seen_time else None,
         engine_url=worker.engine_url,
+        unpinned_bytes=worker.unpinned_bytes,
+        draining=worker.draining,
+        lost=worker.lost,
     )
 
 
@@ -41,6 +44,9 @@ def decode_worker(message: pb.Worker) -> Worker:
         connected=message.connected,
         last_seen_time=decode_time(message.last_seen_time) if seen else None,
         engine_url=message.engine_url,
+        unpinned_bytes=message.unpinned_bytes if message.HasField("unpinned_bytes") else None,
+        draining=message.draining,
+        lost=message.lost,
     )
 
 
@@ -55,10 +61,15 @@ def encode_inventory_entry(entry: InventoryEntry) -> pb.InventoryEntry:
         pinned=entry.pinned,
         size_bytes=entry.size_bytes,
         error=entry.error,
+        error_reason=entry.error_reason,
+        hits=entry.hits,
+        last_use_time=encode_time(entry.last_use_time) if entry.last_use_time else None,
+        rollout=entry.rollout,
     )
 
 
 def decode_inventory_entry(message: pb.InventoryEntry) -> InventoryEntry:
+    used = message.HasField("last_use_time")
     return InventoryEntry(
         worker=message.worker,
         name=message.name,
@@ -69,6 +80,10 @@ def decode_inventory_entry(message: pb.InventoryEntry) -> InventoryEntry:
         pinned=message.pinned,
         size_bytes=message.size_bytes,
         error=message.error,
+        error_reason=message.error_reason,
+        hits=message.hits,
+        last_use_time=decode_time(message.last_use_time) if used else None,
+        rollout=message.rollout,
     )
 
 

@@ -16,6 +16,7 @@ def upgrade() -> None:
     _create_store()
     _create_licensing()
     _create_fleet()
+    _create_placement()
 
 
 def _owned_by(table: str, column: str, target: str) -> sa.ForeignKeyConstraint:
@@ -75,6 +76,7 @@ def _create_catalog() -> None:
         sa.Column("etag", sa.Text, nullable=False),
         sa.Column("create_time", Time, nullable=False),
         sa.Column("update_time", Time, nullable=False),
+        sa.Column("rollout", sa.JSON(none_as_null=True)),
         sa.PrimaryKeyConstraint("name", name="adapters_pk"),
         sa.UniqueConstraint("folded_name", name="adapters_folded_name_unique"),
     )
@@ -136,6 +138,8 @@ def _create_catalog() -> None:
         sa.Column("ref", sa.Text),
         sa.Column("worker", sa.Text),
         sa.Column("pool", sa.Text),
+        sa.Column("copies", sa.Integer, nullable=False),
+        sa.Column("placed", sa.JSON, nullable=False),
         sa.PrimaryKeyConstraint("name", "ref", "worker", "pool", name="pins_pk"),
         _owned_by("pins", "name", "adapters.name"),
     )
@@ -180,6 +184,7 @@ def _create_fleet() -> None:
         sa.Column("device", sa.Text, nullable=False),
         sa.Column("hostname", sa.Text, nullable=False),
         sa.Column("engine_url", sa.Text, nullable=False),
+        sa.Column("unpinned_bytes", sa.BigInteger),
         sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
@@ -200,7 +205,38 @@ def _create_fleet() -> None:
         sa.Column("pinned", sa.Boolean, nullable=False),
         sa.Column("size_bytes", sa.BigInteger, nullable=False),
         sa.Column("error", sa.Text, nullable=False),
+        sa.Column("error_reason", sa.Text, nullable=False),
+        sa.Column("hits", sa.BigInteger, nullable=False),
+        sa.Column("last_use_time", Time),
+        sa.Column("rollout", sa.Text, nullable=False),
         sa.PrimaryKeyConstraint("worker", "name", "version", name="inventory_pk"),
         _owned_by("inventory", "worker", "workers.name"),
     )
     op.create_index("inventory_name_index", "inventory", ["name"])
+
+
+def _create_placement() -> None:
+    failed = sa.text("state = 'failed'")
+    op.create_index(
+        "inventory_failed_index",
+        "inventory",
+        ["name"],
+        postgresql_where=failed,
+        sqlite_where=failed,
+    )
+    op.create_table(
+        "worker_marks",
+        sa.Column("worker", Key),
+        sa.Column("draining", sa.Boolean, nullable=False),
+        sa.Column("lost_seen_time", Time),
+        sa.PrimaryKeyConstraint("worker", name="worker_marks_pk"),
+        _owned_by("worker_marks", "worker", "workers.name"),
+    )
+    lease = op.create_table(
+        "planner_lease",
+        sa.Column("id", sa.Integer, autoincrement=False),
+        sa.Column("holder", sa.Text, nullable=False),
+        sa.Column("beats", sa.BigInteger, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="planner_lease_pk"),
+    )
+    op.bulk_insert(lease, [{"id": 1, "holder": "", "beats": 0}])

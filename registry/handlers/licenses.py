@@ -3,7 +3,7 @@
 from asyncio import to_thread
 from dataclasses import replace
 
-from lorafleet.errors import InvalidArgumentError
+from lorafleet.errors import InvalidArgumentError, LicenseError
 from lorafleet.licensing import Licensing
 from lorafleet.refs import check_fleet_name
 from lorafleet.registry import fields, license_names, request_fields
@@ -70,6 +70,8 @@ class LicenseHandlers(Handlers):
         for pool in sorted(new.policies):
             if (terms := new.terms(pool)) != old.terms(pool):
                 for held in self.fleet.inventory(pool=pool):
+                    if held.error_reason == LicenseError.reason and not held.tier:
+                        continue  # a pin that is suspended already
                     version = self.feed.version_of(held)
                     if refusal := version and terms.refusal(version):
                         forbidden.append(encode_inventory_entry(replace(held, error=str(refusal))))

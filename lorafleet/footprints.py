@@ -1,0 +1,36 @@
+"""The memory that versions take, counted the same way by the planner and by every agent."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorafleet.catalog import Version
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The bytes that something takes in each tier."""
+
+    host: int = 0
+    device: int = 0
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.host + other.host, self.device + other.device)
+
+    def __sub__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.host - other.host, self.device - other.device)
+
+    def fits_in(self, room: "Footprint") -> bool:
+        return self.host <= room.host and self.device <= room.device
+
+
+def footprint(version: Version) -> Footprint:
+    return Footprint(host=version.size_bytes, device=version.device_bytes)
+
+
+def room_for_unpinned(catalog: Iterable[Footprint], budget: Footprint) -> Footprint:
+    """What pins must leave free: room for the largest version, but at most half of each tier."""
+    servable = [footprint for footprint in catalog if footprint.fits_in(budget)]
+    return Footprint(
+        min(max((footprint.host for footprint in servable), default=0), budget.host // 2),
+        min(max((footprint.device for footprint in servable), default=0), budget.device // 2),
+    )
