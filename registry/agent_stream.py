@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from lorafleet.catalog import Event, Pin
+from lorafleet.catalog import Event
 from lorafleet.errors import InvalidArgumentError, UnavailableError
 from lorafleet.refs import check_fleet_name
 from lorafleet.registry import fields
 from lorafleet.registry.calls import Context, errors_as_status, unary
 from lorafleet.registry.catalog_store import CatalogStore
-from lorafleet.registry.edits import HINT_KINDS
+from lorafleet.registry.edits import HINT_KINDS, hint_target
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
 from lorafleet.registry.manifest_cache import ManifestCache
@@ -130,5 +130,5 @@ class _Subscriber:
         return (
             event.kind in HINT_KINDS
             and datetime.now(UTC) - event.create_time < HINT_LIFETIME
-            and Pin(**event.details).applies_to(self._worker.name, self._worker.pool)
+            and hint_target(event).applies_to(self._worker.name, self._worker.pool)
         )

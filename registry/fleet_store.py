@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from lorafleet.errors import ConflictError, UnavailableError
 from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
 from lorafleet.registry.database import Database, upsert
-from lorafleet.registry.tables import inventory, workers
+from lorafleet.registry.tables import inventory, worker_marks, workers
 
 #: An agent reports every 5 s. After this much silence its inventory is unknown.
 SILENCE = timedelta(seconds=15)
@@ -54,11 +54,13 @@ class FleetStore:
     def workers(
         self, *, name: str = "", pool: str = "", after: str = "", limit: int | None = None
     ) -> list[Worker]:
-        query = sa.select(workers).where(workers.c.name > after).order_by("name").limit(limit)
+        query = sa.select(workers, worker_marks.c.draining, worker_marks.c.lost_seen_time)
+        query = query.outerjoin(worker_marks).where(workers.c.name > after)
+        query = query.order_by("name").limit(limit)
         if name:
-            query = query.filter_by(name=name)
+            query = query.where(workers.c.name == name)
         if pool:
-            query = query.filter_by(pool=pool)
+            query = query.where(workers.c.pool == pool)
         with self._database.read() as connection:
             return [_worker(row) for row in connection.execute(query)]
 
@@ -126,6 +128,8 @@ def _is_connected(row: sa.Row[Any]) -> bool:
 def _worker(row: sa.Row[Any]) -> Worker:
     fields = row._asdict()
     del fields["instance"], fields["stream_id"]
+    fields["draining"] = bool(row.draining)
+    fields["lost"] = fields.pop("lost_seen_time") == row.last_seen_time
     return Worker(**fields, connected=_is_connected(row))
 
 
@@ -140,4 +144,8 @@ def _entry(row: sa.Row[Any]) -> InventoryEntry:
         pinned=row.pinned,
         size_bytes=row.size_bytes,
         error=row.error,
+        error_reason=row.error_reason,
+        hits=row.hits,
+        last_use_time=row.last_use_time,
+        rollout=row.rollout,
     )

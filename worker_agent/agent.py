@@ -36,6 +36,7 @@ from lorafleet.worker_agent.host_tier import HostTier, default_root
 from lorafleet.worker_agent.inventory import Inventory
 from lorafleet.worker_agent.local_catalog import LocalCatalog
 from lorafleet.worker_agent.pins import Pins
+from lorafleet.worker_agent.rollouts import Rollouts
 from lorafleet.worker_agent.sidecar import Sidecar
 from lorafleet.worker_agent.subscription import Subscription
 
@@ -88,7 +89,9 @@ class Agent(LeaseSource):
                 "max_loads must be at least 1, and stall_timeout above 0 and at most a day"
             )
         budget = choose_budget(device_memory, host_memory)
-        unpinned = None if unpinned_memory is None else parse_size(unpinned_memory)
+        unpinned = (
+            None if unpinned_memory is None else min(parse_size(unpinned_memory), budget.host)
+        )
         streamer.library_path()
         tier_device = open_device(str(device))
         base = None if base_model is None else open_base_model(base_model)
@@ -105,6 +108,7 @@ class Agent(LeaseSource):
             budget.device,
             budget.host,
             engine_url=check_engine_url(engine_url) if engine_url else "",
+            unpinned_bytes=unpinned,
         )
         self._pid = os.getpid()
         self._stopped = threading.Event()
@@ -125,10 +129,12 @@ class Agent(LeaseSource):
             )
             cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads)
             parts.callback(cache.close)
-            pins = Pins(cache, catalog, worker, unpinned)
+            pins = Pins(cache, catalog, worker)
             parts.callback(pins.close)
-            inventory = Inventory(name, cache, pins)
-            follower = Follower(catalog, cache, pins, inventory, self._refuse_requests)
+            rollouts = Rollouts(cache, catalog)
+            parts.callback(rollouts.close)
+            inventory = Inventory(name, cache, pins, rollouts)
+            follower = Follower(catalog, cache, pins, rollouts, inventory, self._refuse_requests)
             subscription: Subscription = Subscription(registries, worker, follower)
             parts.callback(subscription.close)
             inventory.on_news = subscription.wake

@@ -7,16 +7,18 @@ for bookkeeping at most.
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 from lorafleet.catalog import Version
 from lorafleet.derived import Blueprint
 from lorafleet.errors import DeadlineError, LorafleetError, ModelMismatchError, UnavailableError
+from lorafleet.footprints import Footprint
 from lorafleet.worker_agent import room_errors
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.daemon_pool import DaemonPool
@@ -27,7 +29,7 @@ from lorafleet.worker_agent.fetching import Attempt, HostCopy
 from lorafleet.worker_agent.host_tier import HostTier
 from lorafleet.worker_agent.janitor import Janitor
 from lorafleet.worker_agent.load_queue import Load, LoadQueue, Priority
-from lorafleet.worker_agent.policy import CachePolicy, Footprint
+from lorafleet.worker_agent.policy import CachePolicy
 from lorafleet.worker_agent.slots import Claim, Resident, Slot, Status
 from lorafleet.worker_agent.spares import Spares
 
@@ -62,6 +64,8 @@ class Cache:
         #: The claims that wait for room.
         self._blocked: dict[Claim, None] = {}
         self._prefetches: dict[Claim, None] = {}
+        #: The digests whose hits are not reported yet, the longest waiting first.
+        self._used: dict[str, None] = {}
         self._room_changed = False
         self._after_unlock: list[Callable[[], object]] = []
         self._is_closed = False
@@ -82,6 +86,9 @@ class Cache:
             for version, slot, _ in found:
                 self.contents.hold(slot, device=True)
                 slot.leases += 1
+                slot.hits += 1
+                slot.last_use = time.time()
+                self._used[slot.digest] = None
                 if slot.is_retired or (version.name, version.number) not in slot.versions:
                     self.contents.slot_for(version)
         return [resident for _, _, resident in found]
@@ -169,6 +176,14 @@ class Cache:
         with self._lock:
             slot = self._slots.get(digest)
             return slot.status() if slot else None
+
+    def take_used(self, most: int) -> list[str]:
+        """Some of the digests that were leased since this last returned them."""
+        with self._lock:
+            used = list(islice(self._used, most))
+            for digest in used:
+                del self._used[digest]
+        return used
 
     def usage(self) -> Footprint:
         with self._lock:

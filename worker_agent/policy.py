@@ -7,30 +7,14 @@ from the moment that it is asked for, and in the device tier only once it is ver
 import math
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
 from itertools import chain
+
+from lorafleet.footprints import Footprint
 
 #: Pages that are made ready for the next miss. They are the first thing that a tier gives up.
 SPARE = "spare"
 #: The host tier evicts ahead of a miss only if that costs at most this share of its budget.
 _SPARE_SHARE = 1 / 8
-
-
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """The bytes that something takes in each tier."""
-
-    host: int = 0
-    device: int = 0
-
-    def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.host + other.host, self.device + other.device)
-
-    def __sub__(self, other: "Footprint") -> "Footprint":
-        return Footprint(self.host - other.host, self.device - other.device)
-
-    def fits_in(self, room: "Footprint") -> bool:
-        return self.host <= room.host and self.device <= room.device
 
 
 class TierLedger:
@@ -194,12 +178,3 @@ class CachePolicy:
             self.remove(victim)
         self.host.add(SPARE, size)
         return victims
-
-
-def room_for_unpinned(catalog: Iterable[Footprint], budget: Footprint) -> Footprint:
-    """What pins must leave free: room for the largest version, but at most half of each tier."""
-    servable = [footprint for footprint in catalog if footprint.fits_in(budget)]
-    return Footprint(
-        min(max((footprint.host for footprint in servable), default=0), budget.host // 2),
-        min(max((footprint.device for footprint in servable), default=0), budget.device // 2),
-    )

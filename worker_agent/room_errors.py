@@ -4,12 +4,9 @@ from collections.abc import Collection
 
 from lorafleet.catalog import Version
 from lorafleet.errors import NoRoomError
+from lorafleet.footprints import Footprint, footprint
 from lorafleet.sizes import format_size
-from lorafleet.worker_agent.policy import CachePolicy, Footprint
-
-
-def footprint(version: Version) -> Footprint:
-    return Footprint(host=version.size_bytes, device=version.device_bytes)
+from lorafleet.worker_agent.policy import CachePolicy
 
 
 def never_fits(

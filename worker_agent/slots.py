@@ -9,11 +9,10 @@ from pathlib import Path
 from lorafleet.catalog import Version
 from lorafleet.errors import LorafleetError
 from lorafleet.fleet import State, Tier
+from lorafleet.footprints import Footprint, footprint
 from lorafleet.weights import Weights
 from lorafleet.worker_agent.fetching import HostCopy
 from lorafleet.worker_agent.load_queue import Load, Priority
-from lorafleet.worker_agent.policy import Footprint
-from lorafleet.worker_agent.room_errors import footprint
 
 #: An adapter's name and a version's number.
 VersionKey = tuple[str, int]
@@ -84,6 +83,9 @@ class Status:
     state: State
     tier: Tier | None
     error: str
+    is_misfit: bool = False
+    hits: int = 0
+    last_use: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +105,9 @@ class Slot:
     is_promoting: bool = False
     waiting: dict[Claim, None] = field(default_factory=dict)
     leases: int = 0
+    #: The leases that it has served, and the wall-clock time of the last.
+    hits: int = 0
+    last_use: float = 0.0
     failures: int = 0
     error: str = ""
     #: `error` says that it does not fit the base model, which no retry can change.
@@ -139,4 +144,5 @@ class Slot:
             state = State.WANTED
         else:
             return None
-        return Status(tuple(self.versions.values()), state, tier, self.error)
+        versions = tuple(self.versions.values())
+        return Status(versions, state, tier, self.error, self.is_misfit, self.hits, self.last_use)

@@ -20,7 +20,7 @@ def test_tightened_policy_refuses_and_unloads_in_its_own_pool_alone(
         with pytest.raises(LicenseError, match=r"banned:1 is licensed under CC-BY-NC-4\.0"):
             prod.acquire("banned", strength=0)
         assert_serves(held, banned)
-    assert tiers(prod) == {"free": "device"}
+    assert tiers(prod) == {"free": "device", "banned": None}  # its pin is reported as failed
     use(lab, "banned")
 
     client.set_policy("prod")

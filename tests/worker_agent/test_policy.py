@@ -6,7 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lorafleet.worker_agent.policy import SPARE, CachePolicy, Footprint, room_for_unpinned
+from lorafleet.footprints import Footprint, room_for_unpinned
+from lorafleet.worker_agent.policy import SPARE, CachePolicy
 
 BUDGET = Footprint(host=160, device=70)
 SIZES = {
