@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from lorafleet.fit.copies import Compare, check_copies
+from lorafleet.fit.experts import with_experts
 from lorafleet.fit.layers import Architecture
 from lorafleet.fit.matching import Matcher, module_shapes
 from lorafleet.fit.model_names import names_agree
@@ -21,7 +22,7 @@ class BaseModel:
     def __init__(self, name: str, architecture: Architecture, compare: Compare) -> None:
         #: The id, path or URI exactly as it was given, or a live model's `name_or_path`, or "".
         self.name = name
-        self._matcher = Matcher(architecture)
+        self._matcher = Matcher(with_experts(architecture))
         self._compare = compare
 
     def check(self, layout: Layout, adapter: str = "the adapter") -> None:

@@ -4,11 +4,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from lorafleet.fit.layers import Architecture, Geometry, Layer, denoiser_of
+from lorafleet.fit.layers import (
+    TOKEN_EMBEDDINGS,
+    TOKEN_HEADS,
+    Architecture,
+    Geometry,
+    Layer,
+    Parameters,
+    denoiser_of,
+)
 from lorafleet.fit.values import FLOAT_DTYPES
 from lorafleet.manifest import ModuleKind, TensorSpec
 
-_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "shared")
 # The tied heads that are not called `lm_head`, by `model_type`.
 _HEADS = {
     "whisper": "proj_out",
@@ -43,7 +50,7 @@ def model_architecture(
     ties = {}
     if embedding := _input_embedding(layers):
         geometry = layers[embedding].takes[ModuleKind.EMBEDDING]
-        if _is_tied(config) and not any(name.endswith(("lm_head", "embed_out")) for name in layers):
+        if _is_tied(config) and not any(name.endswith(TOKEN_HEADS) for name in layers):
             head = _HEADS.get(model_type, "lm_head")
             turned = geometry and Geometry(geometry.outputs, geometry.inputs)
             layers.setdefault(head, Layer("a tied head", {ModuleKind.LINEAR: turned}))
@@ -77,13 +84,14 @@ def _layers(tensors: Mapping[str, TensorSpec]) -> dict[str, Layer]:
 def _layer(leaf: str, parts: Mapping[str, TensorSpec], has_conv1d: bool) -> Layer:
     weight = parts.get("weight")
     if _PACKED & parts.keys() or (weight and not _has_true_shape(weight, parts)):
-        kind = ModuleKind.EMBEDDING if leaf in _EMBEDDINGS else ModuleKind.LINEAR
+        kind = ModuleKind.EMBEDDING if leaf in TOKEN_EMBEDDINGS else ModuleKind.LINEAR
         return Layer("a quantised layer", {kind: _packed_geometry(parts)})
     if weight is None:
-        return Layer("a module without a weight")
+        shapes = {name: part.shape for name, part in parts.items()}
+        return Layer("a module without a weight", parameters=Parameters(shapes))
     description = f"a weight of shape {list(weight.shape)}"
     match weight.shape:
-        case rows, columns if leaf in _EMBEDDINGS:
+        case rows, columns if leaf in TOKEN_EMBEDDINGS:
             return Layer("an embedding", {ModuleKind.EMBEDDING: Geometry(rows, columns)})
         case rows, columns if has_conv1d and leaf in _CONV1D:
             return Layer(description, {ModuleKind.LINEAR: Geometry(rows, columns)})
@@ -110,7 +118,7 @@ def _packed_geometry(parts: Mapping[str, TensorSpec]) -> Geometry | None:
 
 
 def _input_embedding(layers: Mapping[str, Layer]) -> str | None:
-    names = [name for name in layers if name.rpartition(".")[2] in _EMBEDDINGS]
+    names = [name for name in layers if name.rpartition(".")[2] in TOKEN_EMBEDDINGS]
     embeddings = (name for name in names if ModuleKind.EMBEDDING in layers[name].takes)
     # A multimodal model's other towers have embeddings too.
     return min(embeddings, key=lambda name: ("language" not in name, len(name)), default=None)

@@ -1,11 +1,17 @@
 """A model's layers as an adapter sees them, whether the model is live or a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from lorafleet.manifest import ModuleKind
 
 Shape = tuple[int, ...]
+
+#: The last words in the names of the layers that have a row for each token.
+TOKEN_EMBEDDINGS = (
+    "embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "shared",
+)  # fmt: skip
+TOKEN_HEADS = ("lm_head", "embed_out")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +33,27 @@ class Geometry:
 
 
 @dataclass(frozen=True, slots=True)
+class Parameters:
+    """The matrices of a module that computes with them by itself, as stacked experts do."""
+
+    shapes: Mapping[str, Shape]
+    #: The module says that its inputs come before its outputs.
+    transposed: bool = False
+    #: The module says that the outputs of its packed parts alternate.
+    interleaved: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Where a model keeps a layer that is only a part of one of its own."""
+
+    #: A module's name; for an expert, that of the parameter in which the experts are stacked.
+    whole: str
+    outputs: range
+    expert: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Layer:
     #: What the layer is, for a message.
     description: str
@@ -34,6 +61,8 @@ class Layer:
     takes: Mapping[ModuleKind, Geometry | None] = field(default_factory=dict)
     #: Why it cannot be adapted exactly whatever the shapes, if that is so.
     obstacle: str | None = None
+    parameters: Parameters | None = None
+    part: Part | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +74,9 @@ class Architecture:
     denoiser: str = ""
     #: Further names under which a loaded model can have a checkpoint's layers.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    #: Turns the name of an adapter's module into the model's, before any other rule applies.
+    key_mapper: Callable[[str], str] | None = None
+    max_rank: int | None = None
 
 
 def denoiser_of(layers: Mapping[str, Layer]) -> str:

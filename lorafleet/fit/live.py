@@ -10,7 +10,7 @@ from torch import nn
 from lorafleet.engines.branches import Branch, branch_for
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.fit.copies import NOT_IN_BASE, OTHER_VALUES, Copy, other_shape
-from lorafleet.fit.layers import Architecture, Layer, denoiser_of
+from lorafleet.fit.layers import Architecture, Layer, Parameters, denoiser_of
 from lorafleet.fit.values import BLOCK_ELEMENTS, Block, same_values
 
 # These hand their layers' weights to one fused kernel, so a side branch would never run.
@@ -32,7 +32,9 @@ class Target:
 class LiveModel:
     """The layers that a model has now. Their weights are read when a copy is compared."""
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, vocab_size: int | None = None) -> None:
+        """Rows of the embedding and the head beyond `vocab_size` are padding."""
+        self._vocab_size = vocab_size
         model = _uncompiled(model)
         is_pipeline = not isinstance(model, nn.Module)
         self.name = _name_of(model)
@@ -51,6 +53,7 @@ class LiveModel:
         # Quantisers and sharding put tensors of their own classes here, with other contents.
         if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.dtype not in _FLOATS:
             return None
+        tensor = tensor[: self._vocab_size]
         if difference := other_shape(copy, tuple(tensor.shape)):
             return difference
         return (
@@ -98,8 +101,18 @@ def _find_targets(model: nn.Module) -> dict[str, Target]:
 def _layer(target: Target) -> Layer:
     description = type(target.layer).__name__
     if target.branch is None:
-        return Layer(description)
+        return Layer(description, parameters=_parameters(target.layer))
     return Layer(description, {target.branch.kind: target.branch.geometry}, target.obstacle)
+
+
+def _parameters(module: nn.Module) -> Parameters | None:
+    own = module.named_parameters(recurse=False)
+    shapes = {name: tuple(p.shape) for name, p in own if not nn.parameter.is_lazy(p) and p.ndim > 1}
+    if not shapes:
+        return None
+    # transformers' experts carry these two flags.
+    transposed = bool(getattr(module, "is_transposed", False))
+    return Parameters(shapes, transposed, not getattr(module, "is_concatenated", True))
 
 
 def _blocks(tensor: torch.Tensor) -> Iterator[Block]:

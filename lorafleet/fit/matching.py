@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from lorafleet.errors import ModelMismatchError
-from lorafleet.fit.layers import Architecture, Layer, Shape
+from lorafleet.fit.layers import TOKEN_EMBEDDINGS, TOKEN_HEADS, Architecture, Geometry, Shape
 from lorafleet.fit.names import LayerNames
 from lorafleet.manifest import Layout, ModuleKind
 from lorafleet.refs import quoted
@@ -39,6 +39,7 @@ class Matcher:
 
     def __init__(self, model: Architecture) -> None:
         self._layers = model.layers
+        self._max_rank = model.max_rank
         self._names = LayerNames(model)
 
     def match(self, modules: Sequence[ModuleShape], dialect: str, adapter: str) -> dict[str, str]:
@@ -53,13 +54,37 @@ class Matcher:
                     faults[module.name] = f"means the same layer as {quoted(owners[layer])}"
                 case [layer]:
                     owners[layer] = module.name
-                    if fault := _fault(module, self._layers[layer]):
+                    if fault := self._fault(module, layer):
                         faults[module.name] = fault
                 case several:
                     faults[module.name] = f"could mean {' or '.join(map(quoted, several))}"
+        for layer, name in owners.items():
+            part = self._layers[layer].part
+            if part and owners.get(part.whole, name) != name:
+                faults[name] = f"is a part of {quoted(owners[part.whole])}, which is adapted too"
         if faults:
             raise self._refusal(adapter, faults, len(modules))
         return {module: layer for layer, module in owners.items()}
+
+    def _fault(self, module: ModuleShape, name: str) -> str | None:
+        layer, rank = self._layers[name], module.a[0]
+        if layer.obstacle:
+            return layer.obstacle
+        if module.kind not in layer.takes:
+            return (
+                f"is made for a layer of kind {module.kind}, but the model has {layer.description}"
+            )
+        if self._max_rank is not None and rank > self._max_rank:
+            return f"has rank {rank}, and the engine takes at most {self._max_rank}"
+        if (geometry := layer.takes[module.kind]) is None:
+            return None
+        a, b = geometry.shapes(rank)
+        if (module.a, module.b) != (a, b):
+            return (
+                f"has A {list(module.a)} and B {list(module.b)}, but the layer takes "
+                f"{list(a)} and {list(b)}{_other_vocabulary(module, name, geometry)}"
+            )
+        return None
 
     def _refusal(self, adapter: str, faults: Mapping[str, str], total: int) -> ModelMismatchError:
         shown: list[str] = []
@@ -76,17 +101,12 @@ class Matcher:
         )
 
 
-def _fault(module: ModuleShape, layer: Layer) -> str | None:
-    if layer.obstacle:
-        return layer.obstacle
-    if module.kind not in layer.takes:
-        return f"is made for a layer of kind {module.kind}, but the model has {layer.description}"
-    if (geometry := layer.takes[module.kind]) is None:
-        return None
-    a, b = geometry.shapes(rank=module.a[0])
-    if (module.a, module.b) != (a, b):
-        return (
-            f"has A {list(module.a)} and B {list(module.b)}, "
-            f"but the layer takes {list(a)} and {list(b)}"
-        )
-    return None
+def _other_vocabulary(module: ModuleShape, layer: str, geometry: Geometry) -> str:
+    leaf = layer.rpartition(".")[2]
+    if leaf in TOKEN_EMBEDDINGS and module.b[0] == geometry.outputs:
+        theirs, ours = module.a[1], geometry.inputs
+    elif leaf in TOKEN_HEADS and module.a[1] == geometry.inputs:
+        theirs, ours = module.b[0], geometry.outputs
+    else:
+        return ""
+    return f" (it has a vocabulary of {theirs:,} tokens, and the model one of {ours:,})"

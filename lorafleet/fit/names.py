@@ -24,7 +24,14 @@ _RENAMES = (
 )
 # In any other model, these would make a name that fits of one that engines do not look for.
 _QWEN2_VL = (r"^model\.(?!language_model\.|visual\.)", "model.language_model.")
+_MIXTRAL = [
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(\.experts\.[0-9]+)\.w1$", r"\1.gate_proj"),
+    (r"(\.experts\.[0-9]+)\.w2$", r"\1.down_proj"),
+    (r"(\.experts\.[0-9]+)\.w3$", r"\1.up_proj"),
+]
 _RENAMES_BY_TYPE = {
+    "mixtral": _MIXTRAL,
     "qwen2_vl": [_QWEN2_VL],
     "qwen2_5_vl": [_QWEN2_VL],
     "clip_text_model": [(r"^text_model\.", "")],
@@ -49,6 +56,7 @@ class LayerNames:
 
     def find(self, name: str, dialect: str) -> list[str]:
         """The layers that `name` can mean. A layer of exactly that name is the only one."""
+        name = self._mapped(name)
         if name in self._model.layers:
             return [name]
         if name in self._model.aliases:
@@ -64,13 +72,16 @@ class LayerNames:
 
     def nearest(self, name: str) -> str | None:
         """The adaptable layer whose name ends most like `name`, if any ends in the same word."""
-        wanted = _reversed_words(name)
+        wanted = _reversed_words(self._mapped(name))
         shared = {
             other: sum(takewhile(bool, map(eq, wanted, _reversed_words(other))))
             for other, layer in self._model.layers.items()
             if layer.takes and other.endswith(wanted[0])
         }
         return max(shared, key=shared.__getitem__, default=None)
+
+    def _mapped(self, name: str) -> str:
+        return self._model.key_mapper(name) if self._model.key_mapper else name
 
     def _current(self, name: str) -> str:
         for old, new in self._renames:

@@ -1,0 +1,214 @@
+"""Keeps leased adapters in the slots of an engine that has LoRA kernels of its own."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from torch import nn
+
+from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
+from lorafleet.engines.manager_slots import SlotTable
+from lorafleet.engines.manager_weights import PlacedModule, Placer
+from lorafleet.errors import InvalidArgumentError, NoRoomError, NotFoundError
+from lorafleet.fit.traits import ModelTraits, Section
+from lorafleet.lease import Lease, Selection
+
+__all__ = [
+    "AdapterId",
+    "AdapterManager",
+    "Batch",
+    "Dummy",
+    "HeldAdapter",
+    "ModelTraits",
+    "PlacedModule",
+    "Section",
+]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterId:
+    """One version at one strength. It means the same weights for ever, and in every process."""
+
+    name: str
+    version: int
+    digest: str
+    strength: float
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.version} at strength {self.strength:g}"
+
+
+@dataclass(frozen=True, slots=True)
+class Dummy:
+    """An adapter of zeros on every layer that can be adapted. Each `number` takes a slot."""
+
+    rank: int
+    number: int = 0
+
+
+_Key = AdapterId | Dummy
+
+
+@dataclass(frozen=True, slots=True)
+class HeldAdapter:
+    id: AdapterId | Dummy
+    slot: int
+    pinned: bool
+    modules: Sequence[PlacedModule]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """It holds until the manager's slots next change."""
+
+    #: Each row's slot, or None for the base model.
+    rows: tuple[int | None, ...]
+    #: What the rows use, by slot.
+    adapters: Mapping[int, HeldAdapter]
+
+
+class AdapterManager:
+    """Holds a lease for each slot that is in use; the agent is the only cache.
+
+    Call it from the engine's loop. Only `resolve` may be called from other threads too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        agent: LeaseSource,
+        *,
+        slots: int,
+        lru: bool = True,
+        traits: ModelTraits | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        """Without `lru`, a batch leaves only its own adapters and the pinned ones in the slots."""
+        if slots < 1:
+            raise InvalidArgumentError(f"an engine needs at least one slot; got {slots}")
+        self._agent, self._lru, self._timeout = agent, lru, timeout
+        self._placer = Placer(model, traits or ModelTraits())
+        self._table = SlotTable[_Key](slots)
+        self._modules: dict[_Key, Sequence[PlacedModule]] = {}
+        self._leases: dict[_Key, Lease] = {}
+
+    def resolve(self, ref: str, strength: float | None = None) -> AdapterId:
+        """Admit a request: load what the ref means now into the agent, and check that it fits."""
+        with self._agent.acquire(ref, strength, self._timeout) as lease:
+            self._placer.check(lease)
+            return AdapterId(lease.name, lease.version, lease.digest, lease.strength)
+
+    def set_active(self, rows: Iterable[AdapterId | Dummy | None]) -> Batch:
+        """Give a slot to each row's adapter. None and strength 0 mean the base model."""
+        keys = [None if row is None or _has_no_effect(_checked(row)) else row for row in rows]
+        wanted = dict.fromkeys(key for key in keys if key)
+        shortfall = self._table.shortfall(wanted)
+        self._fill(wanted, self._table.others(wanted)[: shortfall if self._lru else None])
+        slots = self._table.slots
+        return Batch(
+            tuple(slots[key] if key else None for key in keys),
+            {slots[key]: self._held(key) for key in wanted},
+        )
+
+    def add(self, adapter: AdapterId | Dummy) -> bool:
+        """Give it a slot ahead of its use. Returns False if it had one."""
+        wanted, is_new = [_checked(adapter)], adapter not in self._modules
+        shortfall = self._table.shortfall(wanted)
+        if shortfall and not self._lru:
+            raise NoRoomError(f"no slot is free for {adapter}; remove an adapter first")
+        self._fill(wanted, self._table.others(wanted)[:shortfall])
+        return is_new
+
+    def reload(self, old: AdapterId | Dummy, new: AdapterId | Dummy) -> None:
+        """Put `new` in the slot of `old`, with its pin. If that fails, `old` stays."""
+        self._check_held(old)
+        self._load([_checked(new)])
+        self._table.hand_over(old, new)
+        if old != new:
+            self._unload(old)
+
+    def pin(self, adapter: AdapterId | Dummy) -> None:
+        """Keep it in its slot until it is unpinned or removed."""
+        self._check_held(adapter)
+        self._table.pinned.add(adapter)
+
+    def unpin(self, adapter: AdapterId | Dummy) -> None:
+        self._table.pinned.discard(_checked(adapter))
+
+    def remove(self, adapter: AdapterId | Dummy) -> bool:
+        """Free its slot and end its lease, pinned or not. Returns False if it had no slot."""
+        if _checked(adapter) not in self._modules:
+            return False
+        self._table.drop(adapter)
+        self._unload(adapter)
+        return True
+
+    def remove_all(self) -> None:
+        for adapter in tuple(self._modules):
+            self.remove(adapter)
+
+    def list(self) -> Sequence[HeldAdapter]:
+        """What the slots hold, in their order."""
+        return sorted(map(self._held, self._modules), key=lambda held: held.slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.remove_all()
+
+    def _fill(self, wanted: Collection[_Key], leaving: Iterable[_Key]) -> None:
+        # These go first, for the agent may need their memory. A later batch can bring them back.
+        for key in leaving:
+            self.remove(key)
+        self._load(wanted)
+        for key in wanted:
+            self._table.use(key)
+
+    def _load(self, wanted: Iterable[_Key]) -> None:
+        """Get the weights of all that lack them, or of none."""
+        missing = [key for key in wanted if key not in self._modules]
+        if not missing:
+            return
+        zeros = {k.rank: modules for k, modules in self._modules.items() if isinstance(k, Dummy)}
+        loaded: dict[_Key, Sequence[PlacedModule]] = {}
+        for dummy in (key for key in missing if isinstance(key, Dummy)):
+            if dummy.rank not in zeros:
+                zeros[dummy.rank] = self._placer.zeros(dummy.rank)
+            loaded[dummy] = zeros[dummy.rank]
+        if ids := [key for key in missing if isinstance(key, AdapterId)]:
+            stack = [Selection(f"{key.name}@{key.digest}", key.strength) for key in ids]
+            with ExitStack() as unless_placed:
+                leases = self._agent.acquire_stack(stack, self._timeout)
+                unless_placed.enter_context(leases)
+                loaded.update(zip(ids, map(self._placer.place, leases), strict=True))
+                self._leases.update(zip(ids, leases, strict=True))
+                unless_placed.pop_all()
+        self._modules |= loaded
+
+    def _unload(self, key: _Key) -> None:
+        del self._modules[key]
+        if lease := self._leases.pop(key, None):
+            lease.release()
+
+    def _held(self, key: _Key) -> HeldAdapter:
+        table = self._table
+        return HeldAdapter(key, table.slots[key], key in table.pinned, self._modules[key])
+
+    def _check_held(self, adapter: _Key) -> None:
+        if _checked(adapter) not in self._modules:
+            raise NotFoundError(f"{adapter} has no slot; add it first")
+
+
+def _checked(adapter: object) -> _Key:
+    if not isinstance(adapter, AdapterId | Dummy):
+        raise InvalidArgumentError(
+            f"give the id that `resolve` returns, or a Dummy; got a {type(adapter).__name__}"
+        )
+    return adapter
+
+
+def _has_no_effect(key: _Key) -> bool:
+    # Left out, not multiplied: 0 * inf is NaN.
+    return isinstance(key, AdapterId) and key.strength == 0

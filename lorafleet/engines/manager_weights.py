@@ -1,0 +1,101 @@
+"""Lays an adapter's matrices out by the layers of an engine's model."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.fit.copies import check_copies
+from lorafleet.fit.layers import Part
+from lorafleet.fit.live import LiveModel
+from lorafleet.fit.matching import Matcher, module_shapes
+from lorafleet.fit.traits import ModelTraits, Section, with_traits
+from lorafleet.lease import Lease
+from lorafleet.manifest import WEIGHTS_FILE, ModuleKind
+
+_REMEMBERED_DIGESTS = 16384
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlacedModule:
+    """The weights of some outputs of a layer change by `scale * (b @ a)`. Never write to these."""
+
+    #: A module's name in the model; for a stacked expert, the parameter's.
+    layer: str
+    outputs: slice
+    expert: int | None
+    section: Section
+    kind: ModuleKind
+    a: Tensor
+    b: Tensor
+    #: The request's strength is in it.
+    scale: float
+
+
+class Placer:
+    """It has no lock: at worst, two threads check one digest."""
+
+    def __init__(self, model: nn.Module, traits: ModelTraits) -> None:
+        self._model, self._traits = model, traits
+        self._live = LiveModel(model, traits.vocab_size)
+        architecture = with_traits(self._live.architecture, traits)
+        self._layers = architecture.layers
+        self._matcher = Matcher(architecture)
+        self._fitting: set[str] = set()
+
+    def check(self, lease: Lease) -> None:
+        """Raise `ModelMismatchError` unless all of the adapter can be applied."""
+        if lease.digest not in self._fitting:
+            self._match(lease)
+
+    def place(self, lease: Lease) -> tuple[PlacedModule, ...]:
+        layers = self._match(lease)
+        return tuple(
+            self._placed(layers[name], m.kind, m.a, m.b, lease.strength * m.scale)
+            for name, m in lease.modules.items()
+        )
+
+    def zeros(self, rank: int) -> tuple[PlacedModule, ...]:
+        """A module for every layer that can be adapted. All are views of one block."""
+        if rank < 1 or rank > (self._traits.max_rank or rank):
+            limit = f"from 1 to {self._traits.max_rank}" if self._traits.max_rank else "1 or more"
+            raise InvalidArgumentError(f"a dummy's rank is {limit}; got {rank}")
+        packed = {layer.part.whole for layer in self._layers.values() if layer.part}
+        modules = [
+            (name, kind, geometry.shapes(rank))
+            for name, layer in self._layers.items()
+            for kind, geometry in layer.takes.items()
+            if geometry and not layer.obstacle and name not in packed
+        ]
+        shapes = {shape for _, _, pair in modules for shape in pair}
+        block = self._zeros_like_model(max(map(math.prod, shapes), default=0))
+        views = {shape: block[: math.prod(shape)].view(shape) for shape in shapes}
+        return tuple(
+            self._placed(name, kind, views[a], views[b], 1.0) for name, kind, (a, b) in modules
+        )
+
+    def _match(self, lease: Lease) -> dict[str, str]:
+        adapter, layout = f"{lease.name}:{lease.version}", lease.layout
+        layers = self._matcher.match(module_shapes(layout), layout.dialect, adapter)
+        if layout.base_copies and lease.digest not in self._fitting:
+            file = lease.path / WEIGHTS_FILE
+            check_copies(layout.base_copies, file, layers, self._live.compare, adapter)
+        if len(self._fitting) >= _REMEMBERED_DIGESTS:
+            self._fitting.clear()
+        self._fitting.add(lease.digest)
+        return layers
+
+    def _placed(
+        self, name: str, kind: ModuleKind, a: Tensor, b: Tensor, scale: float
+    ) -> PlacedModule:
+        part = self._layers[name].part or Part(name, range(len(b)))
+        outputs = slice(part.outputs.start, part.outputs.stop, part.outputs.step)
+        section = self._traits.section(part.whole)
+        return PlacedModule(part.whole, outputs, part.expert, section, kind, a, b, scale)
+
+    def _zeros_like_model(self, size: int) -> Tensor:
+        like = next((p for p in self._model.parameters() if p.dtype in _FLOATS), torch.empty(0))
+        return torch.zeros(size, dtype=like.dtype, device=None if like.is_meta else like.device)
