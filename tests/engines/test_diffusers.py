@@ -98,7 +98,7 @@ def test_thousand_random_switches_leave_the_base_and_the_cache_as_they_were(
 
 def offload_layers(pipeline):
     """What `enable_sequential_cpu_offload` does. It would name `cpu:0`, where accelerate fails."""
-    for model in (pipeline.unet, pipeline.text_encoder):
+    for model in (pipeline.unet, pipeline.text_encoder, pipeline.vae):
         cpu_offload(model, torch.device("cpu"))
 
 

@@ -1,0 +1,244 @@
+"""Whatever fails, a job is generated with the selection that it asked for, or not at all."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorafleet import AgentClient
+from lorafleet.engines.torch import LoraRuntime
+from lorafleet.errors import (
+    InvalidArgumentError,
+    ModelMismatchError,
+    PreconditionError,
+    SwitchError,
+    UnknownStateError,
+)
+from tests.support.adapters import write_adapter
+from tests.support.shared_agent import shared_agent
+from tests.support.waiting import wait_until
+
+GARBLED = "half of an adapter"
+
+
+class Generator:
+    """FastVideo's two calls, which raise the errors in `faults`, one a call, half way through."""
+
+    def __init__(self):
+        self.calls, self.faults = [], []
+        self.carries = self.path = None
+
+    def set_lora_adapter(self, nickname, path, strength):
+        self.path = Path(path)
+        self._change("set", (nickname, strength))
+
+    def clear_lora_adapter(self):
+        self._change("clear", None)
+
+    def _change(self, call, state):
+        self.calls.append(call)
+        self.carries = GARBLED
+        if self.faults and (fault := self.faults.pop(0)):
+            raise fault
+        self.carries = state
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    with shared_agent(folder) as shared:
+        for seed, name in enumerate(["ink", "noir"]):
+            shared.client.register(name, write_adapter(folder / name, seed=seed, alpha=2.5))
+        yield shared
+
+
+@pytest.fixture(autouse=True)
+def side_branches(monkeypatch):
+    monkeypatch.setenv("FASTVIDEO_LORA_SIDE_BRANCH", "1")
+
+
+@pytest.fixture
+def generator():
+    return Generator()
+
+
+@pytest.fixture
+def runtime(generator, shared):
+    return LoraRuntime(generator, shared.agent)
+
+
+def job(runtime, selection):
+    """Runs a job, and checks that the generator carries what was asked for."""
+    with runtime.use(selection) as leases:
+        asked = [(f"lorafleet-{one.digest[7:]}", one.strength) for one in leases if one.strength]
+        assert [runtime.model.carries] == (asked or [None])
+
+
+def test_only_a_selection_that_differs_reaches_the_generator(runtime, generator):
+    half, zero = {"name": "ink", "scale": 0.5}, {"name": "ink", "scale": 0}
+    for selection, calls in [
+        (None, []),
+        ("ink", ["set"]),
+        ({"name": "ink:1", "scale": "1"}, []),
+        (half, ["set"]),
+        ("noir", ["set"]),
+        (None, ["clear"]),
+        (zero, []),
+        (half, ["set"]),
+        (zero, ["clear"]),
+    ]:
+        generator.calls.clear()
+        job(runtime, selection)
+        assert generator.calls == calls, selection
+
+
+def test_failed_change_clears_to_the_base_and_keeps_the_engines_words_from_the_client(
+    runtime, generator
+):
+    job(runtime, "ink")
+    generator.faults = [RuntimeError("cannot read /dev/shm/private")]
+
+    with pytest.raises(SwitchError, match="nothing was generated") as failure:
+        job(runtime, "noir")
+
+    assert "/dev/shm" not in str(failure.value)
+    assert "/dev/shm" in str(failure.value.__cause__)
+    assert generator.carries is None
+    job(runtime, "ink")
+    assert generator.calls == ["set", "set", "clear", "set"]
+
+
+def test_nothing_is_served_from_a_failed_clear_until_one_succeeds(runtime, generator):
+    generator.faults = [RuntimeError()] * 4
+    for selection in ("ink", "noir", None):
+        with pytest.raises(UnknownStateError):
+            job(runtime, selection)
+
+    job(runtime, "ink")
+    assert generator.calls == ["set", "clear", "clear", "clear", "clear", "set"]
+
+
+@pytest.mark.parametrize(("selection", "calls"), [("ink", ["set", "clear", "set"]), (None, [])])
+def test_failed_generation_makes_the_state_unknown_if_an_adapter_was_set(
+    runtime, generator, selection, calls
+):
+    with pytest.raises(MemoryError), runtime.use(selection):
+        raise MemoryError
+    job(runtime, selection)
+    assert generator.calls == calls
+
+
+@pytest.mark.parametrize("error", [BrokenPipeError, EOFError, KeyboardInterrupt])
+@pytest.mark.parametrize("before", [[], [RuntimeError()]], ids=["in-the-change", "in-its-clear"])
+def test_dead_worker_and_interrupt_pass_through_and_leave_the_state_unknown(
+    runtime, generator, before, error
+):
+    generator.faults = [*before, error()]
+    with pytest.raises(error):
+        job(runtime, "ink")
+    assert len(generator.calls) == len(before) + 1
+
+    job(runtime, None)
+    assert generator.calls[len(before) + 1 :] == ["clear"]
+
+
+def test_no_mix_of_faults_threads_and_runtimes_generates_with_another_selection(
+    runtime, generator, shared
+):
+    choose = random.Random(0)
+    generator.faults = choose.choices([None, RuntimeError(), EOFError()], [6, 3, 1], k=2000)
+    selections = choose.choices([None, "ink", "noir", {"name": "ink", "scale": 2}], k=600)
+    runtimes = [runtime, LoraRuntime(generator, shared.agent)]
+
+    def outcome(number):
+        try:
+            return job(runtimes[number % 2], selections[number])
+        except (SwitchError, EOFError) as error:
+            return type(error)
+
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = set(pool.map(outcome, range(len(selections))))
+    assert outcomes == {None, SwitchError, UnknownStateError, EOFError}
+
+
+def test_version_that_came_back_to_another_path_is_set_again(runtime, generator, shared, tmp_path):
+    shared.client.register("visitor", write_adapter(tmp_path / "visitor", seed=9))
+    job(runtime, "visitor")
+    shared.client.evict("visitor")
+    wait_until(lambda: not generator.path.exists())
+
+    with runtime.use("visitor"):
+        assert generator.path.is_file()
+
+
+def test_file_gives_the_whole_scale_to_an_engine_that_reads_no_alpha(generator, shared):
+    with AgentClient(shared.socket) as sidecar, LoraRuntime(generator, sidecar).use("ink") as held:
+        tensors = load_file(generator.path)
+        assert len(tensors) == 2 * len(held[0].modules)
+        for name, module in held[0].modules.items():
+            change = tensors[f"{name}.lora_B.weight"] @ tensors[f"{name}.lora_A.weight"]
+            torch.testing.assert_close(change, 2.5 / 4 * module.b @ module.a)
+
+
+def register_pair(shared, folder, module, a="lora_A", b="lora_B", kernel=()):
+    tensors = {
+        f"{module}.{a}.weight": torch.ones(2, 8, *kernel),
+        f"{module}.{b}.weight": torch.ones(8, 2, *kernel),
+    }
+    save_file(tensors, folder / "pair.safetensors")
+    return shared.client.register("pair", folder / "pair.safetensors").version.ref
+
+
+def test_file_that_is_right_as_it_is_takes_no_further_room(runtime, generator, shared, tmp_path):
+    with runtime.use(register_pair(shared, tmp_path, "blocks.0.to_q")) as (lease,):
+        assert generator.path == lease.path / "adapter_model.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("pair", "fault"),
+    [
+        (["lora_unet_blocks_0_q", "lora_down", "lora_up"], "kohya's names"),
+        (["text_encoder.layers.0.q_proj"], "only the linear layers of its transformer"),
+        (["transformer.patch", "lora_A", "lora_B", (1, 1)], "only the linear layers"),
+    ],
+)
+def test_adapter_that_fastvideo_would_drop_in_part_never_reaches_it(
+    runtime, generator, shared, tmp_path, pair, fault
+):
+    with pytest.raises(ModelMismatchError, match=fault):
+        job(runtime, register_pair(shared, tmp_path, *pair))
+    assert generator.calls == []
+
+
+def test_stack_is_refused_where_the_adapters_cannot_be_joined(runtime):
+    with pytest.raises(InvalidArgumentError, match="one adapter at a time"):
+        job(runtime, ["ink", "noir"])
+
+
+def test_generator_that_cannot_clear_is_refused_with_the_way_out(generator, shared):
+    generator.clear_lora_adapter = None
+    with pytest.raises(PreconditionError, match=r"newer than 0\.2\.1"):
+        LoraRuntime(generator, shared.agent)
+
+
+def test_generator_that_merges_is_refused_unless_it_serves_a_packed_export(
+    generator, shared, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("FASTVIDEO_LORA_SIDE_BRANCH")
+    export = tmp_path / "transformer" / "nvfp4_weights.safetensors"
+    export.parent.mkdir()
+    quantization = SimpleNamespace(transformer_quant="NVFP4")
+    engine = SimpleNamespace(quantization=quantization)
+    generator.config = SimpleNamespace(model_path=str(tmp_path), engine=engine)
+
+    with pytest.raises(PreconditionError, match=r"merges .* FASTVIDEO_LORA_SIDE_BRANCH=1"):
+        LoraRuntime(generator, shared.agent)
+    export.touch()
+    job(LoraRuntime(generator, shared.agent), "ink")
+    quantization.transformer_quant = None
+    with pytest.raises(PreconditionError, match="merges"):
+        LoraRuntime(generator, shared.agent)
