@@ -2,24 +2,26 @@
 
 import asyncio
 import logging
-import uuid
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import grpc
 
 from lorafleet.catalog import Event
-from lorafleet.errors import InvalidArgumentError, UnavailableError
+from lorafleet.errors import InvalidArgumentError
 from lorafleet.refs import check_fleet_name
 from lorafleet.registry import fields
+from lorafleet.registry.broadcast import Broadcast
 from lorafleet.registry.calls import Context, errors_as_status, unary
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.edits import HINT_KINDS, hint_target
 from lorafleet.registry.feed import Feed
-from lorafleet.registry.fleet_store import FleetStore
 from lorafleet.registry.manifest_cache import ManifestCache
+from lorafleet.registry.roster import Member, Roster
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.fleet import decode_report, decode_worker
-from lorafleet.wire.updates import decode_position, encode_update
+from lorafleet.wire.updates import decode_position
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +29,26 @@ HINT_LIFETIME = timedelta(seconds=60)
 
 
 class AgentStream:
-    def __init__(self, catalog: CatalogStore, fleet: FleetStore, feed: Feed) -> None:
+    def __init__(self, catalog: CatalogStore, roster: Roster, feed: Feed) -> None:
         self._manifests = ManifestCache(catalog)
-        self._fleet = fleet
+        self._roster = roster
         self._feed = feed
+        self._broadcast = Broadcast(feed)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """In place of the generated function, because streams send bytes that they share."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Subscribe": grpc.stream_stream_rpc_method_handler(
+                self.Subscribe, pb.SubscribeRequest.FromString
+            ),
+            "GetManifest": grpc.unary_unary_rpc_method_handler(
+                self.GetManifest,
+                pb.GetManifestRequest.FromString,
+                pb.GetManifestResponse.SerializeToString,
+            ),
+        }
+        service = pb.DESCRIPTOR.services_by_name["AgentStream"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
 
     async def Subscribe(
         self, requests: AsyncIterator[pb.SubscribeRequest], context: Context
@@ -39,7 +57,17 @@ class AgentStream:
             first = await anext(aiter(requests), None)
             if first is None or not first.HasField("hello"):
                 raise InvalidArgumentError("the first message of a stream must be a hello")
-            await _Subscriber(first.hello, context, self._fleet, self._feed).serve(requests)
+            hello, worker = first.hello, decode_worker(first.hello.worker)
+            check_fleet_name(worker.name, "worker")
+            check_fleet_name(worker.pool, "pool")
+            await self._feed.refresh()
+            subscriber = _Subscriber(hello, context, self._feed, self._broadcast)
+            with self._roster.join(
+                worker, hello.instance, hello.resuming, decode_report(hello.report)
+            ) as member:
+                del first, hello  # they hold a whole inventory
+                await member.stored()
+                await subscriber.serve(requests, member)
 
     @unary
     async def GetManifest(
@@ -51,34 +79,20 @@ class AgentStream:
 class _Subscriber:
     """One agent's stream."""
 
-    def __init__(self, hello: pb.Hello, context: Context, fleet: FleetStore, feed: Feed) -> None:
-        self._hello = hello
-        self._worker = decode_worker(hello.worker)
-        check_fleet_name(self._worker.name, "worker")
-        check_fleet_name(self._worker.pool, "pool")
+    def __init__(self, hello: pb.Hello, context: Context, feed: Feed, broadcast: Broadcast) -> None:
+        self._name, self._pool = hello.worker.name, hello.worker.pool
         self._context = context
-        self._fleet = fleet
         self._feed = feed
-        self._stream_id = uuid.uuid4().hex
+        self._broadcast = broadcast
         self._position = decode_position(hello.position) if hello.HasField("position") else None
-        self._hinted_revision = hello.position.revision
+        # Unless it resumes, earlier hints were for an earlier run of this worker.
+        self._hinted_revision = (hello.position if hello.resuming else feed.position).revision
         self._writing = asyncio.Lock()
 
-    async def serve(self, requests: AsyncIterator[pb.SubscribeRequest]) -> None:
-        hello, name = self._hello, self._worker.name
-        await self._feed.refresh()
-        if not hello.resuming:  # earlier hints were for an earlier run of this worker
-            self._hinted_revision = self._feed.position.revision
-        await asyncio.to_thread(
-            self._fleet.join,
-            self._worker,
-            hello.instance,
-            self._stream_id,
-            hello.resuming,
-            decode_report(hello.report),
-        )
-        log.info("worker %s connected", name)
-        tasks = [asyncio.create_task(self._listen(requests)), asyncio.create_task(self._follow())]
+    async def serve(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
+        log.info("worker %s connected", self._name)
+        duties = self._listen(requests, member), self._follow(), member.until_refused()
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -86,26 +100,19 @@ class _Subscriber:
         finally:
             for task in tasks:
                 task.cancel()
-            log.info("worker %s disconnected", name)
+            log.info("worker %s disconnected", self._name)
             await asyncio.gather(*tasks, return_exceptions=True)
-            with suppress(UnavailableError):  # its silence will tell instead
-                await asyncio.to_thread(self._fleet.leave, name, self._stream_id)
 
-    async def _listen(self, requests: AsyncIterator[pb.SubscribeRequest]) -> None:
+    async def _listen(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
         async for request in requests:
             if request.HasField("report"):
-                await asyncio.to_thread(
-                    self._fleet.report,
-                    self._worker.name,
-                    self._hello.instance,
-                    self._stream_id,
-                    decode_report(request.report),
-                )
+                member.report(decode_report(request.report))
             elif request.HasField("sync"):
+                await member.stored()
                 await self._feed.refresh()
                 async with self._writing:
                     await self._send_news()
-                    await self._context.write(pb.SubscribeResponse(synced=request.sync))
+                    await self._send(pb.SubscribeResponse(synced=request.sync))
 
     async def _follow(self) -> None:
         while True:
@@ -115,20 +122,21 @@ class _Subscriber:
             await self._feed.moved_from(self._position)
 
     async def _send_news(self) -> None:
-        if self._position == self._feed.position:
+        position = self._feed.position
+        if self._position == position:
             return
-        update = self._feed.update_from(self._position, self._worker.pool)
-        hints = filter(self._is_our_hint, self._feed.events_after(self._hinted_revision))
-        self._position, self._hinted_revision = update.position, update.position.revision
-        for page in encode_update(update):
-            await self._context.write(pb.SubscribeResponse(update=page))
-        for event in hints:
+        pages = self._broadcast.pages(self._position, self._pool)
+        hints = self._broadcast.hints(self._hinted_revision)
+        self._position, self._hinted_revision = position, position.revision
+        for page in pages:
+            await self._context.write(page)
+        for event in filter(self._is_our_hint, hints):
             hint = pb.Hint(action=HINT_KINDS[event.kind], ref=event.details["ref"])
-            await self._context.write(pb.SubscribeResponse(hint=hint))
+            await self._send(pb.SubscribeResponse(hint=hint))
+
+    async def _send(self, message: pb.SubscribeResponse) -> None:
+        await self._context.write(message.SerializeToString())
 
     def _is_our_hint(self, event: Event) -> bool:
-        return (
-            event.kind in HINT_KINDS
-            and datetime.now(UTC) - event.create_time < HINT_LIFETIME
-            and hint_target(event).applies_to(self._worker.name, self._worker.pool)
-        )
+        is_live = datetime.now(UTC) - event.create_time < HINT_LIFETIME
+        return is_live and hint_target(event).applies_to(self._name, self._pool)

@@ -1,11 +1,13 @@
 """Transactions that behave alike on Postgres and SQLite."""
 
 import sqlite3
+import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import psycopg
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -21,35 +23,106 @@ _OUTAGES = (
 )
 
 
+_UNAVAILABLE = "the registry's database is unavailable; try again"
+
+# Without these, a server that vanishes without closing its connections holds ours for hours.
+_TIMEOUTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+}
+
+# Settings last for one transaction, because a pooler hands the session on. With the first, a
+# replica that freezes in mid-write loses its locks.
+_SHORT_LIVED = "set_config('idle_in_transaction_session_timeout', '10s', true)"
+_UNFLUSHED = "set_config('synchronous_commit', 'off', true)"
+# A dump adds the keys after all the rows, so a database without this one is being restored.
+_IS_WHOLE = "to_regclass('events_pk') IS NOT NULL"
+
+
+class SchemaChangedError(UnavailableError):
+    """Another release has migrated the database. Callers should try another replica."""
+
+
 class Database:
     def __init__(self, url: str) -> None:
         parsed = _parse(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         #: Fit for a log: no password, and no query, which may hold one.
         self.description = parsed.set(query={}).render_as_string(hide_password=True)
+        #: Signs this replica's notifications, so that it can ignore them.
+        self.origin = uuid.uuid4().hex
+        #: Once this is set, a database at any other schema revision is neither read nor written.
+        self.schema_revision: str | None = None
+        self._found_revision: str | None = None
         options: dict[str, Any] = {"pool_size": POOL_SIZE, "hide_parameters": True}
         if self.is_sqlite:
             self._engine = sa.create_engine(parsed, connect_args={"timeout": 30}, **options)
             sa.event.listen(self._engine, "connect", _configure_sqlite)
             sa.event.listen(self._engine, "begin", _begin_sqlite)
-            self._reader = self._engine
+            self._reader = self._glancer = self._engine
             self._writer = self._engine.execution_options(writes=True)
         else:
-            parsed = parsed.set(query={"connect_timeout": "5", **parsed.query})
-            self._engine = sa.create_engine(parsed, pool_pre_ping=True, **options)
+            parsed = parsed.set(query={**_TIMEOUTS, **parsed.query})
+            # A prepared statement belongs to a session, which PgBouncer does not keep for us.
+            options["connect_args"] = {"prepare_threshold": None}
+            self._engine = sa.create_engine(parsed, **options)
+            self._glancer = self._engine.execution_options(isolation_level="AUTOCOMMIT")
             self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
-            self._writer = self._engine.execution_options(isolation_level="READ COMMITTED")
+            self._writer = self._engine.execution_options(
+                isolation_level="READ COMMITTED", origin=self.origin
+            )
 
-    def read(self) -> AbstractContextManager[sa.Connection]:
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
         """A transaction whose statements all see one moment."""
-        return _transaction(self._reader)
+        self._check_schema()
+        with _transaction(self._reader) as connection:
+            yield connection
 
-    def write(self) -> AbstractContextManager[sa.Connection]:
-        """A transaction in which `FOR UPDATE` excludes other writers."""
-        return _transaction(self._writer)
+    @contextmanager
+    def write(self, *, durable: bool = True) -> Iterator[sa.Connection]:
+        """A transaction in which `FOR UPDATE` excludes other writers. Migrations wait for it.
+
+        One that is not `durable` commits sooner, and may be lost if Postgres crashes.
+        """
+        settings = [_SHORT_LIVED] if durable else [_SHORT_LIVED, _UNFLUSHED]
+        with _transaction(self._writer) as connection:
+            if self.schema_revision:
+                self._select_checked(connection, [] if self.is_sqlite else settings)
+            yield connection
+
+    def glance(self, expression: str) -> Any:
+        """The value of one SQL expression, in one round trip. It notices a changed schema."""
+        with _transaction(self._glancer) as connection:
+            return self._select_checked(connection, [expression])[0]
+
+    async def connect_to_listen(self) -> psycopg.AsyncConnection[Any]:
+        """A connection to Postgres outside the pool. The caller closes it."""
+        _, settings = self._engine.dialect.create_connect_args(self._engine.url)
+        return await psycopg.AsyncConnection.connect(**settings, autocommit=True)
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _select_checked(self, connection: sa.Connection, columns: list[str]) -> list[Any]:
+        listed = ", ".join(["version_num", "1" if self.is_sqlite else _IS_WHOLE, *columns])
+        row = connection.exec_driver_sql(f"SELECT {listed} FROM alembic_version").first()
+        if row is None or not row[1]:
+            raise UnavailableError("the registry's database is being restored; try again")
+        self._found_revision = row[0]
+        self._check_schema()
+        return list(row[2:])
+
+    def _check_schema(self) -> None:
+        ours, found = self.schema_revision, self._found_revision
+        if ours and found and found != ours:
+            raise SchemaChangedError(
+                f"the database has moved to schema revision {found}, but this replica needs "
+                f"{ours}; use another replica, and restart this one with the current release"
+            )
 
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
@@ -72,7 +145,11 @@ def _transaction(engine: sa.Engine) -> Iterator[sa.Connection]:
             yield connection
     except _OUTAGES as error:
         # The driver's message names hosts and users. It is for the operator, not for callers.
-        raise UnavailableError("the registry's database is unavailable; try again") from error
+        raise UnavailableError(_UNAVAILABLE) from error
+    except sa.exc.ProgrammingError as error:
+        if isinstance(error.orig, psycopg.errors.UndefinedTable):  # a restore has dropped it
+            raise UnavailableError(_UNAVAILABLE) from error
+        raise
 
 
 def driver_message(error: BaseException) -> str:

@@ -12,6 +12,24 @@ from lorafleet.catalog import Event
 from lorafleet.registry.tables import events, log_head, requests
 from lorafleet.resolving import LogPosition
 
+#: Where Postgres tells replicas of a new event. The payload is the writer's `Database.origin`.
+CHANNEL = "lorafleet_events"
+#: The random id of the newest event, as an SQL expression.
+NEWEST_ID = "(SELECT event_id FROM events ORDER BY revision DESC LIMIT 1)"
+
+# Built once, which costs more than running them.
+_LOCK = sa.select(log_head.c.revision).with_for_update()
+_ADVANCE = sa.update(log_head)
+_ADVANCE_AND_NOTIFY = _ADVANCE.returning(sa.func.pg_notify(CHANNEL, sa.bindparam("origin")))
+_INSERT = sa.insert(events)
+_AFTER = (
+    sa.select(events)
+    .where(events.c.revision > sa.bindparam("after"))
+    .order_by(events.c.revision)
+    .limit(sa.bindparam("most"))
+)
+_AFTER_BY_NAME = _AFTER.where(events.c.name == sa.bindparam("name"))
+
 
 @dataclass(frozen=True, slots=True)
 class LoggedEvent:
@@ -21,7 +39,7 @@ class LoggedEvent:
 
 def lock(connection: sa.Connection) -> int:
     """Shut out other writers until the transaction ends. Returns the revision it may append."""
-    last: int = connection.execute(sa.select(log_head.c.revision).with_for_update()).scalar_one()
+    last: int = connection.execute(_LOCK).scalar_one()
     return last + 1
 
 
@@ -34,20 +52,19 @@ def append(
     details: Mapping[str, str],
     now: datetime,
 ) -> None:
-    connection.execute(sa.update(log_head), {"revision": revision})
+    if origin := connection.get_execution_options().get("origin"):
+        connection.execute(_ADVANCE_AND_NOTIFY, {"revision": revision, "origin": origin})
+    else:
+        connection.execute(_ADVANCE, {"revision": revision})
     row = {"kind": kind, "name": name, "actor": actor, "details": details, "create_time": now}
-    connection.execute(
-        sa.insert(events), {"revision": revision, "event_id": uuid.uuid4().hex} | row
-    )
+    connection.execute(_INSERT, {"revision": revision, "event_id": uuid.uuid4().hex} | row)
 
 
 def after(
     connection: sa.Connection, revision: int, limit: int, name: str = ""
 ) -> list[LoggedEvent]:
-    query = sa.select(events).where(events.c.revision > revision)
-    if name:
-        query = query.where(events.c.name == name)
-    return [_logged(row) for row in connection.execute(query.order_by("revision").limit(limit))]
+    values = {"after": revision, "most": limit, "name": name}
+    return [_logged(row) for row in connection.execute(_AFTER_BY_NAME if name else _AFTER, values)]
 
 
 def newest(connection: sa.Connection, limit: int) -> list[LoggedEvent]:

@@ -6,12 +6,13 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from lorafleet.catalog import Event
-from lorafleet.errors import LogGapError
+from lorafleet.errors import LogGapError, UnavailableError
 from lorafleet.licensing import Licensing
 from lorafleet.registry import catalog_rows, event_log
 from lorafleet.registry.database import Database
 from lorafleet.registry.event_log import LoggedEvent
 from lorafleet.registry.license_store import TERMS_KINDS, load_licensing
+from lorafleet.registry.tables import log_head
 from lorafleet.resolving import CatalogEntry, LogPosition
 
 _TRIM_BATCH = 5000
@@ -51,11 +52,18 @@ class EventStore:
             events = [logged.event for logged in event_log.after(connection, revision, limit, name)]
         return events, events[-1].revision if len(events) == limit else last
 
+    def is_at(self, position: LogPosition) -> bool:
+        """Whether the log ends here. It costs one statement."""
+        return position.event_id == (self._database.glance(event_log.NEWEST_ID) or "")
+
     def changes(self, position: LogPosition | None, most: int) -> Changes:
         """What followed a position, or everything if the log lacks it or it is too far back."""
         with self._database.read() as connection:
             events = None if position is None else _following(connection, position, most)
             if events is None:
+                # A transaction that began before a restore committed sees every table empty.
+                if not connection.scalar(sa.select(sa.func.count()).select_from(log_head)):
+                    raise UnavailableError("the registry's database was just restored; try again")
                 events = event_log.newest(connection, most)
                 entries = catalog_rows.load_entries(connection, None)
                 return Changes(events, entries, load_licensing(connection), whole=True)

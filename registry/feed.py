@@ -1,12 +1,17 @@
 """A replica's in-memory copy of the catalog, which follows the event log."""
 
 import asyncio
+import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 from lorafleet.catalog import Event, Version
+from lorafleet.errors import UnavailableError
 from lorafleet.fleet import InventoryEntry
 from lorafleet.licensing import Licensing
+from lorafleet.registry.database import SchemaChangedError
 from lorafleet.registry.edits import HINT_KINDS
 from lorafleet.registry.event_log import LoggedEvent
 from lorafleet.registry.event_store import Changes, EventStore
@@ -15,6 +20,12 @@ from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
 
 #: How far back a follower may be and still get changes, rather than a snapshot.
 REMEMBERED_EVENTS = 10_000
+
+#: A copy this young answers reads, and a write is acknowledged only this long after its commit.
+#: So a read on any replica sees every acknowledged write, whatever the replicas' clocks say.
+FRESH_SECONDS = 0.002
+#: How long a read waits for the database before it makes do with the copy.
+_PATIENCE_SECONDS = 2.0
 
 
 class Feed:
@@ -31,20 +42,51 @@ class Feed:
         self._remembered = remembered
         self._recent: deque[LoggedEvent] = deque(maxlen=remembered)
         self._moved = asyncio.Event()
-        self._reading = asyncio.Lock()
-        self._reads_begun = 0
-        self._last_read_done = 0
+        # A thread of its own, since the shared ones may all be waiting for the log's lock.
+        self._thread = ThreadPoolExecutor(1, "lorafleet-feed")
+        self._reading: asyncio.Task[None] | None = None
+        self._next_read: asyncio.Future[Exception | None] | None = None
+        self._expects_news = False
+        #: When the last read that succeeded began, and when the one under way did.
+        self._read_time: float | None = None
+        self._attempt_time = 0.0
+        self._failure: Exception | None = None
 
     async def refresh(self) -> None:
         """Catch up with every write committed before this call. Waiting callers share a read."""
-        begun_before = self._reads_begun
-        async with self._reading:
-            if self._last_read_done > begun_before:
-                return
-            position = self.position if self._last_read_done else None
-            self._reads_begun += 1
-            self._apply(await asyncio.to_thread(self._store.changes, position, self._remembered))
-            self._last_read_done = self._reads_begun
+        if self._next_read is None:
+            self._next_read = asyncio.get_running_loop().create_future()
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read_while_asked())
+        if failure := await asyncio.shield(self._next_read):
+            raise failure
+
+    async def freshen(self) -> None:
+        """Catch up with every acknowledged write, unless the database does not answer."""
+        now = time.monotonic()
+        if self._read_time is not None and now - self._read_time < FRESH_SECONDS:
+            return
+        is_stuck = self._reading is not None and now - self._attempt_time > _PATIENCE_SECONDS
+        if not self._failure and not is_stuck:
+            with suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self.refresh()
+        if isinstance(self._failure, SchemaChangedError):  # newer replicas go on without us
+            raise SchemaChangedError(*self._failure.args)
+
+    async def publish(self) -> None:
+        """Pass on a write that was just committed. Returns once it may be acknowledged."""
+        visible = time.monotonic() + FRESH_SECONDS
+        self._expects_news = True
+        with suppress(UnavailableError):  # the next poll makes up for it
+            await self.refresh()
+        while (remaining := visible - time.monotonic()) > 0:
+            await asyncio.sleep(remaining)
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        self._thread.shutdown(wait=False)
 
     async def moved_from(self, position: LogPosition) -> None:
         while self.position == position:
@@ -74,6 +116,28 @@ class Feed:
         """The remembered events after a revision, oldest first."""
         count = max(0, self.position.revision - revision)
         return [logged.event for logged in islice(reversed(self._recent), count)][::-1]
+
+    async def _read_while_asked(self) -> None:
+        loop = asyncio.get_running_loop()
+        while (waiters := self._next_read) is not None:
+            self._next_read, self._attempt_time = None, time.monotonic()
+            position = None if self._read_time is None else self.position
+            is_sure, self._expects_news = self._expects_news, False
+            try:
+                changes = await loop.run_in_executor(self._thread, self._read, position, is_sure)
+            except Exception as error:
+                self._failure = error
+            else:
+                if changes:
+                    self._apply(changes)
+                self._read_time, self._failure = self._attempt_time, None
+            waiters.set_result(self._failure)
+        self._reading = None
+
+    def _read(self, position: LogPosition | None, expects_news: bool) -> Changes | None:
+        if position is not None and not expects_news and self._store.is_at(position):
+            return None
+        return self._store.changes(position, self._remembered)
 
     def _has(self, position: LogPosition) -> bool:
         behind = self.position.revision - position.revision

@@ -1,14 +1,14 @@
 """The transactions on workers and their inventories."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any
 
 import sqlalchemy as sa
 
-from lorafleet.errors import ConflictError, UnavailableError
+from lorafleet.errors import ConflictError, LorafleetError, UnavailableError
 from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
 from lorafleet.registry.database import Database, upsert
 from lorafleet.registry.tables import inventory, worker_marks, workers
@@ -17,39 +17,53 @@ from lorafleet.registry.tables import inventory, worker_marks, workers
 SILENCE = timedelta(seconds=15)
 _BATCH = 1024
 
+_NAMES = sa.bindparam("names", expanding=True, type_=sa.Text)
+_LOCK_WORKERS = (
+    sa.select(workers).where(workers.c.name.in_(_NAMES)).order_by("name").with_for_update()
+)
+_UPDATE_WORKER = sa.update(workers).filter_by(name=sa.bindparam("whose"))
+_CLEAR_INVENTORY = sa.delete(inventory).where(inventory.c.worker.in_(_NAMES))
+_REMOVE_ENTRY = sa.delete(inventory).filter_by(
+    worker=sa.bindparam("whose"), name=sa.bindparam("gone"), version=sa.bindparam("number")
+)
+
+
+@dataclass(frozen=True, slots=True)
+class CheckIn:
+    """What one stream has said since it was last written."""
+
+    worker: Worker
+    instance: str
+    stream_id: str
+    resuming: bool
+    report: Report
+    #: The time that its last check-in wrote. None for its first, whose report holds everything.
+    #: A row with another time has been through a restore or a crash.
+    seen: datetime | None = None
+    has_left: bool = False
+
 
 class FleetStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def join(
-        self, worker: Worker, instance: str, stream_id: str, resuming: bool, report: Report
-    ) -> None:
-        """Make this stream the one that speaks for the worker, and replace its inventory."""
-        with self._database.write() as connection:
-            holder = _locked(connection, worker.name)
-            if resuming and holder and holder.instance != instance and _is_connected(holder):
-                raise _displaced(holder)
-            row = asdict(worker) | _usage(report) | {"instance": instance, "stream_id": stream_id}
-            del row["connected"]
-            upsert(connection, workers, [_storable(row)])
-            connection.execute(sa.delete(inventory).filter_by(worker=worker.name))
-            _apply(connection, worker.name, report)
+    def check_in(self, batch: Sequence[CheckIn]) -> list[datetime | LorafleetError]:
+        """Record many streams' news, one for each worker at most, in a few statements.
 
-    def report(self, name: str, instance: str, stream_id: str, report: Report) -> None:
-        with self._database.write() as connection:
-            holder = _locked(connection, name)
-            if holder and holder.instance != instance and _is_connected(holder):
-                raise _displaced(holder)
-            if not holder or holder.stream_id != stream_id:
-                raise UnavailableError(f"this stream no longer speaks for {name}; open a new one")
-            connection.execute(sa.update(workers).filter_by(name=name).values(_usage(report)))
-            _apply(connection, name, report)
-
-    def leave(self, name: str, stream_id: str) -> None:
-        ours = sa.update(workers).filter_by(name=name, stream_id=stream_id)
-        with self._database.write() as connection:
-            connection.execute(ours.values(stream_id=None))
+        Each gets the time that was written for it, or the reason that its stream must end.
+        """
+        # Agents report again whatever a crash loses, since their `seen` no longer matches.
+        with self._database.write(durable=False) as connection:
+            names = {"names": [item.worker.name for item in batch]}
+            holders = {row.name: row for row in connection.execute(_LOCK_WORKERS, names)}
+            now = datetime.now(UTC)
+            refusals = [_refusal(item, holders.get(item.worker.name)) for item in batch]
+            accepted = [item for item, refusal in zip(batch, refusals, strict=True) if not refusal]
+            accepted.sort(key=lambda item: item.worker.name)  # the order in which replicas lock
+            _join(connection, [item for item in accepted if item.seen is None], now)
+            _renew(connection, [item for item in accepted if item.seen is not None], now)
+            _apply(connection, accepted)
+        return [refusal or now for refusal in refusals]
 
     def workers(
         self, *, name: str = "", pool: str = "", after: str = "", limit: int | None = None
@@ -86,27 +100,60 @@ class FleetStore:
             return list(islice(filter(keep, map(_entry, rows)), limit))
 
 
-def _locked(connection: sa.Connection, name: str) -> sa.Row[Any] | None:
-    query = sa.select(workers).filter_by(name=name).with_for_update()
-    return connection.execute(query).one_or_none()
+def _refusal(item: CheckIn, holder: sa.Row[Any] | None) -> LorafleetError | None:
+    is_taken = holder and holder.instance != item.instance and _is_connected(holder)
+    if holder and is_taken and (item.resuming or item.seen):
+        return _displaced(holder)
+    last_written = (holder.stream_id, holder.last_seen_time) if holder else None
+    if item.seen and last_written != (item.stream_id, item.seen):
+        name = item.worker.name
+        return UnavailableError(f"this stream no longer speaks for {name}; open a new one")
+    return None
 
 
-def _usage(report: Report) -> dict[str, Any]:
+def _join(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
+    """Make each stream the one that speaks for its worker, and clear the worker's inventory."""
+    if not items:
+        return
+    rows = [_row(item.worker) | _usage(item, now) | {"instance": item.instance} for item in items]
+    names = workers.c.keys()  # a `Worker` also has fields that are worked out on reading
+    upsert(connection, workers, [{name: row[name] for name in names} for row in rows])
+    connection.execute(_CLEAR_INVENTORY, {"names": [item.worker.name for item in items]})
+
+
+def _renew(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
+    if items:
+        rows = [_usage(item, now) | {"whose": item.worker.name} for item in items]
+        connection.execute(_UPDATE_WORKER, rows)
+
+
+def _usage(item: CheckIn, now: datetime) -> dict[str, Any]:
     return {
-        "device_used_bytes": report.device_used_bytes,
-        "host_used_bytes": report.host_used_bytes,
-        "last_seen_time": datetime.now(UTC),
+        "device_used_bytes": item.report.device_used_bytes,
+        "host_used_bytes": item.report.host_used_bytes,
+        "stream_id": None if item.has_left else item.stream_id,
+        "last_seen_time": item.seen if item.has_left else now,
     }
 
 
-def _apply(connection: sa.Connection, worker: str, report: Report) -> None:
-    if report.removed:
-        one = sa.delete(inventory).filter_by(
-            worker=worker, name=sa.bindparam("gone"), version=sa.bindparam("number")
-        )
-        connection.execute(one, [{"gone": name, "number": n} for name, n in report.removed])
-    rows = [_storable(asdict(entry) | {"worker": worker}) for entry in report.changed]
-    upsert(connection, inventory, rows)
+def _apply(connection: sa.Connection, items: Sequence[CheckIn]) -> None:
+    removed = [
+        {"whose": item.worker.name, "gone": name, "number": number}
+        for item in items
+        for name, number in item.report.removed
+    ]
+    if removed:
+        connection.execute(_REMOVE_ENTRY, removed)
+    changed = [
+        _row(entry) | {"worker": item.worker.name}
+        for item in items
+        for entry in item.report.changed
+    ]
+    upsert(connection, inventory, changed)
+
+
+def _row(value: Worker | InventoryEntry) -> dict[str, Any]:
+    return _storable({name: getattr(value, name) for name in value.__dataclass_fields__})
 
 
 def _storable(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Bringing a database to the schema that this release needs."""
 
+import logging
+
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
@@ -9,6 +11,8 @@ from alembic.script import ScriptDirectory
 from lorafleet.errors import PreconditionError
 from lorafleet.registry.database import Database
 
+log = logging.getLogger(__name__)
+
 _MIGRATION_LOCK = int.from_bytes(b"loraflee")
 
 
@@ -16,7 +20,8 @@ def upgrade(database: Database) -> None:
     """Apply the missing migrations in one transaction. Replicas that start together take turns."""
     config = Config()
     config.set_main_option("script_location", "lorafleet.migrations:")
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    scripts = ScriptDirectory.from_config(config)
+    known, head = {s.revision for s in scripts.walk_revisions()}, scripts.get_current_head()
     with database.write() as connection:
         if not database.is_sqlite:
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
@@ -26,5 +31,11 @@ def upgrade(database: Database) -> None:
                 f"the database is at schema revision {current}, which this release does not know; "
                 "upgrade lorafleet, or give the registry a database of its own"
             )
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+        if current != head:
+            if current is not None and not database.is_sqlite:
+                # Each write reads this table first, so older replicas' writes wait, then refuse.
+                connection.exec_driver_sql("LOCK TABLE alembic_version")
+            config.attributes["connection"] = connection
+            log.info("migrating the schema from revision %s to %s", current or "none", head)
+            command.upgrade(config, "head")
+    database.schema_revision = head

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,17 +25,17 @@ from lorafleet.registry.database import POOL_SIZE, Database, driver_message
 from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.following import follow_log
 from lorafleet.registry.license_store import LicenseStore
 from lorafleet.registry.registrar import Registrar
+from lorafleet.registry.roster import Roster
 from lorafleet.registry.service import AdapterRegistry
 from lorafleet.registry.sources import SourceRules
-from lorafleet.v1.agent_stream_pb2_grpc import add_AgentStreamServicer_to_server
 from lorafleet.v1.registry_pb2_grpc import add_AdapterRegistryServicer_to_server
 from lorafleet.wire.channels import SERVER_OPTIONS, split_address
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.25
 _TRIM_SECONDS = 60
 _SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
 
@@ -69,23 +70,26 @@ async def serving(
         catalog, fleet = CatalogStore(database), FleetStore(database)
         events, licenses = EventStore(database), LicenseStore(database)
         feed = Feed(events)
+        stack.callback(feed.close)
         await feed.refresh()
+        roster = await stack.enter_async_context(Roster(fleet))
         registrar = Registrar(catalog, store, rules)
         stack.callback(registrar.close)
 
         server = grpc.aio.server(options=SERVER_OPTIONS)
         registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
-        add_AgentStreamServicer_to_server(cast(Any, AgentStream(catalog, fleet, feed)), server)
+        AgentStream(catalog, roster, feed).add_to(server)
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        await _set_health(health_service, serving=True)
+        await _set_health(health_service, True)
         names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
         address = f"{host}:{_bind(server, listen)}"
         await server.start()
         stack.push_async_callback(server.stop, grace)
-        stack.callback(asyncio.create_task(_poll(feed, health_service)).cancel)
+        following = follow_log(database, feed, partial(_set_health, health_service))
+        stack.callback(asyncio.create_task(following).cancel)
         if event_retention is not None:
             stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
@@ -118,26 +122,6 @@ def _bind(server: grpc.aio.Server, listen: str) -> int:
         ) from None
 
 
-async def _poll(feed: Feed, health_service: Any) -> None:
-    """Hear of other replicas' writes, and tell health checks whether the database answers."""
-    was_serving = True
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        try:
-            await feed.refresh()
-        except Exception as error:
-            if was_serving:
-                log.error("cannot read the database: %s", driver_message(error))
-            is_serving = False
-        else:
-            if not was_serving:
-                log.info("the database answers again")
-            is_serving = True
-        if is_serving != was_serving:
-            await _set_health(health_service, serving=is_serving)
-            was_serving = is_serving
-
-
 async def _keep_trimmed(events: EventStore, retention: timedelta) -> None:
     while True:
         try:
@@ -148,7 +132,7 @@ async def _keep_trimmed(events: EventStore, retention: timedelta) -> None:
         await asyncio.sleep(min(retention.total_seconds(), _TRIM_SECONDS))
 
 
-async def _set_health(health_service: Any, *, serving: bool) -> None:
+async def _set_health(health_service: Any, serving: bool) -> None:
     """The empty service name stays SERVING: a restart would not bring a database back."""
     status = health_pb2.HealthCheckResponse
     for name in _SERVICES:

@@ -108,9 +108,7 @@ class LocalCatalog:
         is_saved = position == self._saved_position and self._path.exists()
         if position is None or is_saved or not self._path.parent.exists():
             return
-        # Protobuf reads messages that are joined end to end as one.
-        pages = encode_update(CatalogUpdate(position, entries, snapshot=True, terms=terms))
-        body = b"".join(page.SerializeToString() for page in pages)
+        body = b"".join(encode_update(CatalogUpdate(position, entries, snapshot=True, terms=terms)))
         partial = self._path.with_suffix(".partial")
         try:
             partial.write_bytes(hashlib.sha256(body).digest() + body)

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Protocol
@@ -129,8 +130,9 @@ class Subscription:
 
     def _run(self) -> None:
         failures = 0
+        first = zlib.crc32(self._worker.name.encode())  # spreads a fleet over the replicas
         for turn in count():
-            address = self._registries[turn % len(self._registries)]
+            address = self._registries[(first + turn) % len(self._registries)]
             error, had_synced = self._connect(address)
             if isinstance(error, ConflictError):
                 log.error("%s", error)

@@ -1,6 +1,7 @@
 """The command that runs the registry."""
 
 import asyncio
+import gc
 import os
 import re
 import signal
@@ -57,6 +58,7 @@ async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, stop.set)
     async with service:
+        gc.freeze()  # or each full collection stops every call to walk the whole catalog
         await stop.wait()
 
 

@@ -1,13 +1,13 @@
 """Catalog updates as pages of messages, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.catalog import decode_adapter, decode_version, encode_adapter, encode_version
 from lorafleet.wire.licensing import decode_terms, encode_terms
 
-_PAGE_BYTES = 256 * 1024
+_PAGE_BYTES = 64 * 1024
 
 
 def encode_position(position: LogPosition) -> pb.LogPosition:
@@ -18,22 +18,33 @@ def decode_position(message: pb.LogPosition) -> LogPosition:
     return LogPosition(message.revision, message.event_id)
 
 
-def encode_update(update: CatalogUpdate) -> Iterator[pb.CatalogUpdate]:
-    page, size = pb.CatalogUpdate(snapshot=update.snapshot), 0
+def encode_entry(entry: CatalogEntry) -> bytes:
+    """A `CatalogUpdate` that holds only this entry. Protobuf reads joined messages as one."""
+    page = pb.CatalogUpdate()
+    page.entries.add(
+        adapter=encode_adapter(entry.adapter), versions=map(encode_version, entry.versions.values())
+    )
+    return page.SerializeToString()
+
+
+def encode_update(
+    update: CatalogUpdate, encode: Callable[[CatalogEntry], bytes] = encode_entry
+) -> Iterator[bytes]:
+    """Serialised `CatalogUpdate` pages. `encode` may be a cache in front of `encode_entry`."""
+    page = pb.CatalogUpdate(snapshot=update.snapshot)
+    parts: list[bytes] = []
+    size = 0
     for entry in update.entries:
         if size > _PAGE_BYTES:
-            yield page
-            page, size = pb.CatalogUpdate(snapshot=update.snapshot), 0
-        message = page.entries.add(
-            adapter=encode_adapter(entry.adapter),
-            versions=map(encode_version, entry.versions.values()),
-        )
-        size += message.ByteSize()
+            yield b"".join([*parts, page.SerializeToString()])
+            parts, size = [], 0
+        parts.append(encode(entry))
+        size += len(parts[-1])
     page.removed.extend(update.removed)
     if update.terms is not None:
         page.terms.CopyFrom(encode_terms(update.terms))
     page.position.CopyFrom(encode_position(update.position))
-    yield page
+    yield b"".join([*parts, page.SerializeToString()])
 
 
 def decode_update(pages: Sequence[pb.CatalogUpdate]) -> CatalogUpdate:
