@@ -12,7 +12,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from lorafleet.errors import LorafleetError
 from lorafleet.registry.database import driver_message
-from lorafleet.wire.channels import USER_HEADER
+from lorafleet.wire.channels import REQUEST_ID_HEADER, USER_HEADER
 from lorafleet.wire.errors import encode_error
 
 log = logging.getLogger(__name__)
@@ -53,10 +53,20 @@ def unary(
 def caller(context: Context) -> str:
     """Who to name in the event log: the caller's address, and the user that it claims to be."""
     address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+    user = _header(context, USER_HEADER)
+    return f"{user} ({address})" if user else address
+
+
+def request_id(context: Context) -> str:
+    """What the caller's tries of this call have in common. Empty if it does not say."""
+    return _header(context, REQUEST_ID_HEADER)
+
+
+def _header(context: Context, name: str) -> str:
     for key, value in context.invocation_metadata() or ():
-        if key == USER_HEADER and isinstance(value, str):
-            return f"{value[:128]} ({address})"
-    return address
+        if key == name and isinstance(value, str):
+            return value[:128]
+    return ""
 
 
 async def _abort(context: Context, error: LorafleetError) -> None:

@@ -14,6 +14,8 @@ DEFAULT_REGISTRY = "127.0.0.1:50051"
 
 #: Says who is calling, for the event log. It is the caller's own claim.
 USER_HEADER = "lorafleet-user"
+#: The same in every try of one call, and in no other call.
+REQUEST_ID_HEADER = "lorafleet-request-id"
 
 _LONGEST_SOCKET_PATH = 107
 _LARGE_MESSAGES = ("grpc.max_receive_message_length", 64 * MIB)
@@ -43,6 +45,15 @@ _REDIAL = [
 ]
 
 
+def registry_addresses(given: str | None) -> list[str]:
+    """The replicas in `HOST:PORT,HOST:PORT`; by default those in `LORAFLEET_REGISTRY`."""
+    listed = given or os.environ.get("LORAFLEET_REGISTRY") or DEFAULT_REGISTRY
+    addresses = [address.strip() for address in listed.split(",")]
+    for address in addresses:
+        split_address(address)
+    return addresses
+
+
 def registry_address(given: str | None) -> str:
     return given or os.environ.get("LORAFLEET_REGISTRY") or DEFAULT_REGISTRY
 
@@ -58,7 +69,9 @@ def split_address(address: str) -> tuple[str, int]:
 
 def open_channel(address: str) -> grpc.Channel:
     split_address(address)
-    return grpc.insecure_channel(address, [*_SHARED, *_REDIAL])
+    # Despite its name, this is how long a dial waits for a machine that is gone.
+    dial_timeout = ("grpc.min_reconnect_backoff_ms", 5_000)
+    return grpc.insecure_channel(address, [*_SHARED, *_REDIAL, dial_timeout])
 
 
 def socket_target(path: Path) -> str:
