@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The environment that holds a real vLLM, for test-engines and bench-engines.
+ENGINES_ENV ?= .tools/engines
 
 # Where .ci/run puts MinIO, grpcurl, buf and Compose. Programs already on PATH come first.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test lint protos bench gpu
+.PHONY: help install demo test test-engines lint protos bench bench-engines gpu
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 install: $(INSTALLED) ## Build .venv, with all that the tests need
 
@@ -24,6 +26,13 @@ demo: install ## Train, register and serve two tiny adapters
 test: install ## Run the tests; ARGS go to pytest
 	@$(BIN)/python -m pytest $(ARGS)
 
+$(ENGINES_ENV)/.installed: scripts/install-test-engines
+	PYTHON=$(PYTHON) scripts/install-test-engines $(ENGINES_ENV)
+	@touch $@
+
+test-engines: install $(ENGINES_ENV)/.installed ## Test against a real vLLM and SGLang's own loader
+	@ENGINES_ENV=$(abspath $(ENGINES_ENV)) $(BIN)/python -m pytest tests/real_engines $(ARGS)
+
 lint: install ## Check style, types, import direction, protos and stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,6 +47,9 @@ protos: install ## Generate the stubs from protos/
 
 bench: install ## Run the benchmarks; ARGS go to them
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-engines: install $(ENGINES_ENV)/.installed ## Measure what a warm request costs in vLLM
+	ENGINES_ENV=$(abspath $(ENGINES_ENV)) $(BIN)/python -m benchmarks.vllm
 
 # A GPU machine has a torch that suits its driver, so this uses the active Python and not .venv.
 gpu: ## Run the CUDA tests and benchmarks with the active Python

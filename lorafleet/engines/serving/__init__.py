@@ -1,0 +1,1 @@
+"""What the engines share that load adapters from folders, into slots of their own."""

@@ -1,0 +1,164 @@
+"""Stands before an engine's HTTP handlers, and gives each request the adapter that it names."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack
+from typing import Any, Generic, Protocol
+
+from lorafleet.acquiring import LeaseSource
+from lorafleet.engines.serving import asgi, replies
+from lorafleet.engines.serving.asgi import App, Receive, Scope, Send
+from lorafleet.engines.serving.choosing import choose
+from lorafleet.engines.serving.loading import Handle, Loader, Slots
+from lorafleet.errors import AccessDeniedError, InvalidArgumentError, LorafleetError, NotFoundError
+from lorafleet.lease import Selection
+from lorafleet.refs import quoted
+
+log = logging.getLogger(__name__)
+
+Body = dict[str, Any]
+
+_MODELS = "/v1/models"
+#: Health checks list the models too, and must not wait long for an agent that is away.
+_LISTING_SECONDS = 2.0
+
+
+class Server(Slots[Handle], Protocol[Handle]):
+    """What differs between engines' HTTP servers."""
+
+    #: The first is the one that the engine calls its base model in replies.
+    base_names: Sequence[str]
+    #: The adapters that the engine was started with.
+    static_names: Collection[str]
+    #: The routes by which a client could load or unload adapters of its own.
+    loading_routes: tuple[str, ...]
+    max_rank: int | None
+
+    def has_key(self, scope: Scope) -> bool:
+        """Whether a request that got past the engine's own check may select an adapter."""
+
+    def named(self, body: Body) -> str | None:
+        """The model or adapter that a body names, apart from its `lora` object."""
+
+    def check_route(self, route: str, body: Body) -> None:
+        """Refuse a request that the engine would not serve with its adapter."""
+
+    def direct(
+        self, route: str, body: Body, handle: Handle | None
+    ) -> AbstractContextManager[Collection[str]]:
+        """Point a body at an adapter or the base. Gives the names that the reply may then use."""
+
+
+class Gate(Generic[Handle]):
+    def __init__(
+        self, app: App, server: Server[Handle], agent: LeaseSource, socket: str, timeout: float
+    ) -> None:
+        self._app = app
+        self._server = server
+        self._agent = agent
+        self._socket = socket
+        self.loader = Loader(server, agent, timeout)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        try:
+            await self._handle(scope, receive, send)
+        except LorafleetError as error:
+            status, content = replies.refusal(error, self._socket)
+            if status >= 500:
+                log.warning("lorafleet could not serve a request: %s", error)
+            await asgi.send_json(send, status, content)
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = asgi.route(scope)
+        is_upload = (asgi.header(scope, b"content-type") or b"").startswith(b"multipart/")
+        if route.startswith(self._server.loading_routes):
+            raise AccessDeniedError(
+                "this server takes its adapters from lorafleet; register yours there, "
+                "then ask for it by name"
+            )
+        if scope["method"] == "GET" and route == _MODELS:
+            await self._list_models(scope, receive, send)
+        elif scope["method"] == "GET" and route.startswith(f"{_MODELS}/"):
+            await self._show_model(route.removeprefix(f"{_MODELS}/"), scope, receive, send)
+        elif scope["method"] not in ("POST", "PUT") or is_upload:
+            await self._app(scope, receive, send)
+        elif (raw := await asgi.read_body(receive)) is not None:
+            body = _parsed(raw)
+            asked = self._server.named(body)
+            own = self._server.base_names, self._server.static_names
+            if (selection := choose(asked, body.pop("lora", None), *own)) is None:
+                await asgi.forward(self._app, scope, raw, receive, send)
+            elif not self._server.has_key(scope):
+                await asgi.send_json(send, 401, {"error": "Unauthorized"})
+            else:
+                self._server.check_route(route, body)
+                await self._serve(selection, body, scope, receive, send)
+
+    async def _serve(
+        self, selection: Selection, body: Body, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        asked = body.get("model") or selection.ref
+        async with AsyncExitStack() as stack:
+            using = asyncio.create_task(stack.enter_async_context(self.loader.use(selection)))
+            leaving = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
+            try:
+                await asyncio.wait([using, leaving], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                leaving.cancel()
+                using.cancel()
+                await asyncio.wait([using, leaving])
+            if using.cancelled():
+                return
+            lease, handle = using.result()
+            names = stack.enter_context(self._server.direct(asgi.route(scope), body, handle))
+            send = asgi.editing(send, replies.renaming(names, asked), replies.served_by(lease))
+            await asgi.forward(self._app, scope, json.dumps(body).encode(), receive, send)
+
+    async def _list_models(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            cards = await self._cards()
+        except LorafleetError as error:
+            log.warning("lorafleet lists no adapters, as none can be selected now: %s", error)
+            cards = []
+
+        def with_adapters(raw: bytes) -> bytes:
+            listing = _parsed(raw)
+            if "data" not in listing:
+                return raw
+            # The engine lists what we loaded too, under inner names and with local paths.
+            own = [card for card in listing["data"] if self._is_own(card["id"])]
+            return json.dumps({**listing, "data": own + cards}).encode()
+
+        await self._app(scope, receive, asgi.editing(send, with_adapters))
+
+    async def _show_model(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._is_own(name):
+            await self._app(scope, receive, send)
+        elif card := next((card for card in await self._cards() if card["id"] == name), None):
+            await asgi.send_json(send, 200, card)
+        else:
+            raise NotFoundError(f"there is no model {quoted(name)}; {_MODELS} lists them")
+
+    async def _cards(self) -> list[dict[str, object]]:
+        offers = await self._agent.offers_async(timeout=_LISTING_SECONDS)
+        cards = replies.model_cards(offers, self._server.base_names[0], self._server.max_rank)
+        return [card for card in cards if not self._is_own(card["id"])]
+
+    def _is_own(self, name: object) -> bool:
+        return name in self._server.base_names or name in self._server.static_names
+
+
+def _parsed(raw: bytes) -> Body:
+    """A JSON object's fields. Any other body has none, and is the engine's to refuse."""
+    try:
+        body = json.loads(raw)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return {}
+    except (ValueError, RecursionError):  # The engine's parser might read it, and find an adapter.
+        raise InvalidArgumentError("the body is nested too deeply, or has a huge number") from None
+    return body if isinstance(body, dict) else {}

@@ -1,0 +1,81 @@
+"""The gate's view of vLLM's HTTP server."""
+
+import os
+import secrets
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lorafleet.engines.serving.asgi import Scope
+from lorafleet.engines.serving.gate import Body
+from lorafleet.engines.serving.middleware import GateInstaller
+from lorafleet.engines.vllm.slots import VLLM, AsyncSlots, LoRARequest
+from lorafleet.errors import InvalidArgumentError
+
+
+class VllmServer(AsyncSlots):
+    # The last is SageMaker's spelling.
+    loading_routes: tuple[str, ...] = (
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+        "/adapters",
+    )
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(VLLM.hook(state, "engine_client"))
+        self._listed = VLLM.hook(state, "openai_serving_models.lora_requests")
+        bases = VLLM.hook(state, "openai_serving_models.base_model_paths")
+        self.base_names: Sequence[str] = [base.name for base in bases]
+        self.static_names: Collection[str] = frozenset(self._listed)
+        self._verify = None
+        keys = VLLM.hook(state, "args.api_key") or [os.environ.get("VLLM_API_KEY")]
+        if keys := [key for key in keys if key]:
+            module = "vllm.entrypoints.serve.middleware.authenticate"
+            guard = VLLM.hook(module, "AuthenticationMiddleware")(None, tokens=keys)
+            self._verify = VLLM.hook(guard, "verify_token")
+            self._headers = VLLM.hook("starlette.datastructures", "Headers")
+
+    def has_key(self, scope: Scope) -> bool:
+        # vLLM asks for no key on /invocations, /tokenize, /pooling and others.
+        return self._verify is None or bool(self._verify(self._headers(scope=scope)))
+
+    def named(self, body: Body) -> str | None:
+        if body.get("lora_path") is not None:  # vLLM would ignore it, and use the base model.
+            raise InvalidArgumentError(
+                "'lora_path' is refused: a request names an adapter, never its files; "
+                "register the adapter, then ask for it in 'model'"
+            )
+        model = body.get("model")
+        return model if isinstance(model, str) else None
+
+    def check_route(self, route: str, body: Body) -> None:
+        if body.get("background"):
+            raise InvalidArgumentError(
+                "an adapter is leased until the response ends, so it cannot serve a "
+                "'background' request; wait for the response, or stream it"
+            )
+
+    @contextmanager
+    def direct(
+        self, route: str, body: Body, handle: LoRARequest | None
+    ) -> Iterator[Collection[str]]:
+        if handle is None:
+            body["model"] = self.base_names[0]
+            yield self.base_names[:1]
+            return
+        # A name for this request alone: no other, on any route, can reach the adapter unresolved.
+        body["model"] = ticket = f"+{secrets.token_hex(16)}"
+        self._listed[ticket] = handle
+        try:
+            yield ticket, handle.lora_name
+        finally:
+            del self._listed[ticket]
+
+
+class Middleware(GateInstaller):
+    """For `vllm serve --enable-lora --middleware lorafleet.engines.vllm.Middleware`."""
+
+    supported = VLLM
+
+    def _server(self, app: Any) -> VllmServer:
+        return VllmServer(app.state)

@@ -1,0 +1,114 @@
+"""vLLM's own cache of adapters: what it can apply, and how it is loaded and unloaded."""
+
+import asyncio
+import re
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lorafleet.engines.compatibility import Supported
+from lorafleet.engines.serving.export import Export, plan_export
+from lorafleet.engines.serving.loading import rejection
+from lorafleet.engines.serving.served_model import ServedModel, read_architecture
+from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.fit.matching import module_shapes
+from lorafleet.manifest import Layout
+
+VLLM = Supported("vLLM", "0.32", "0.35")
+
+#: `vllm.lora.request.LoRARequest`, which cannot be imported until it is needed.
+LoRARequest = Any
+
+_PACKED_INTO = {
+    "q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj",
+    "gate_proj": "gate_up_proj", "up_proj": "gate_up_proj",
+}  # fmt: skip
+# transformers fuses these into one parameter, so only vLLM knows them. It refuses unknown ones.
+_EXPERT = re.compile(r"\.experts\.[0-9]+\.")
+# Above the ids that vLLM gives its own adapters, and within 32 bits.
+_IDS = range(2**20, 2**31)
+_loads = count()
+_ABORT_POLL_SECONDS = 0.02
+
+
+class Engine:
+    """What is the same for vLLM's `LLMEngine` and its `AsyncLLM`."""
+
+    def __init__(self, engine: Any) -> None:
+        VLLM.check(VLLM.hook("vllm", "__version__"))
+        config = VLLM.hook(engine, "vllm_config")
+        if (lora := VLLM.hook(config, "lora_config")) is None:
+            raise PreconditionError(
+                "vLLM was started without LoRA; add --enable-lora, or enable_lora=True"
+            )
+        for hook in ("add_lora", "remove_lora", "output_processor.request_states"):
+            VLLM.hook(engine, hook)
+        self._engine = engine
+        self._new_request = VLLM.hook("vllm.lora.request", "LoRARequest")
+        # Several API servers can share the workers, and none may use another's ids.
+        rank = max(0, VLLM.hook(config, "parallel_config._api_process_rank"))
+        self._ids = _IDS[rank :: VLLM.hook(config, "parallel_config._api_process_count")]
+        self._targets = VLLM.hook(lora, "target_modules")
+        self.capacity: int = VLLM.hook(lora, "max_cpu_loras")
+        self.max_rank: int | None = VLLM.hook(lora, "max_lora_rank")
+        architecture = read_architecture(
+            VLLM.hook(config, "model_config.hf_config"),
+            text_only=VLLM.hook(config, "model_config.is_multimodal_model")
+            and not VLLM.hook(lora, "enable_tower_connector_lora"),
+            pooling=VLLM.hook(config, "model_config.runner_type") == "pooling",
+        )
+        self._model = ServedModel(VLLM.engine, self.max_rank, architecture)
+
+    def plan(self, layout: Layout, adapter: str) -> Export:
+        self._model.check(module_shapes(layout), adapter, self._obstacle, _EXPERT.search)
+        return plan_export(layout)
+
+    def is_running(self, request: LoRARequest) -> bool:
+        """Whether a generation still has the adapter, as one does until it has been aborted."""
+        states = self._engine.output_processor.request_states.values()
+        return any(state.lora_name == request.lora_name for state in states)
+
+    def _request(self, name: str, folder: Path) -> LoRARequest:
+        number = self._ids[next(_loads) % len(self._ids)]
+        return self._new_request(lora_name=name, lora_int_id=number, lora_path=str(folder))
+
+    def _obstacle(self, module: str) -> str | None:
+        leaf = "experts" if _EXPERT.search(module) else module.rpartition(".")[2]
+        if self._targets is None or {module, leaf, _PACKED_INTO.get(leaf)} & set(self._targets):
+            return None
+        return "is not among this server's --lora-target-modules"
+
+
+class BlockingSlots(Engine):
+    def load(self, name: str, folder: Path, adapter: str) -> LoRARequest:
+        request = self._request(name, folder)
+        try:
+            self._engine.add_lora(request)
+        except Exception as error:
+            with suppress(Exception):  # It can stay half loaded.
+                self.unload(request)
+            raise rejection(VLLM.engine, adapter, error, folder) from error
+        return request
+
+    def unload(self, request: LoRARequest) -> None:
+        self._engine.remove_lora(request.lora_int_id)
+
+
+class AsyncSlots(Engine):
+    async def load(self, name: str, folder: Path, adapter: str) -> LoRARequest:
+        # Left to the first generation, a load that fails would end the engine.
+        request = self._request(name, folder)
+        try:
+            await self._engine.add_lora(request)
+        except Exception as error:
+            if self._engine.errored:
+                raise UnavailableError("vLLM's engine has stopped; try another server") from error
+            await self._engine.remove_lora(request.lora_int_id)  # It can stay half loaded.
+            raise rejection(VLLM.engine, adapter, error, folder) from error
+        return request
+
+    async def unload(self, request: LoRARequest) -> None:
+        while self.is_running(request) and not self._engine.errored:
+            await asyncio.sleep(_ABORT_POLL_SECONDS)
+        await self._engine.remove_lora(request.lora_int_id)

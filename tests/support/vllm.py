@@ -1,0 +1,113 @@
+"""A real vLLM on the CPU, from the environment that `scripts/install-test-engines` builds."""
+
+import json
+import os
+import signal
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPMessage
+from pathlib import Path
+
+from tests.support.processes import Process, free_port
+
+ROOT = Path(__file__).parents[2]
+API_KEY = "test-key"
+START_SECONDS = 900
+
+SETTINGS = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(ROOT),
+    "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+# In float32 vLLM's logprobs are PEFT's to five places; in bfloat16, only to one.
+_OPTIONS = (
+    "--host 127.0.0.1 --served-model-name base --dtype float32 --enforce-eager --block-size 32 "
+    "--max-model-len 2048 --max-num-seqs 8 --max-num-batched-tokens 256 "
+    "--enable-prompt-tokens-details --enable-lora --max-lora-rank 8 --max-loras 2 "
+    f"--max-cpu-loras 2 --api-key {API_KEY} --middleware lorafleet.engines.vllm.Middleware"
+)
+
+
+def engines_program(name: str) -> Path:
+    return Path(os.environ["ENGINES_ENV"], "bin", name)
+
+
+class EngineProcess(Process):
+    """Ends with its workers, even if it has to be killed."""
+
+    def __init__(self, command, log, env=None):
+        super().__init__(command, log, SETTINGS | (env or {}), start_new_session=True)
+
+    def __exit__(self, *exc_info):
+        try:
+            self.stop(timeout=120)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: HTTPMessage
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+
+class Vllm(EngineProcess):
+    """`vllm serve` with the middleware. It answers after `wait_ready`."""
+
+    def __init__(self, model, socket, *options, log, env=None):
+        self.port = free_port()
+        command = [engines_program("vllm"), "serve", model, "--port", self.port, *_OPTIONS.split()]
+        super().__init__(
+            [*command, *options], log, {"LORAFLEET_SOCKET": str(socket), **(env or {})}
+        )
+
+    def wait_ready(self):
+        self.wait_until(self.is_healthy, START_SECONDS)
+        return self
+
+    def is_healthy(self):
+        try:
+            return self.call("/health").status == 200
+        except OSError:
+            return False
+
+    def send(self, route, body=None, *, key=API_KEY, headers=None, connection=None):
+        """Start a request, and return its connection. One with a body is a POST."""
+        connection = connection or HTTPConnection("127.0.0.1", self.port, timeout=180)
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
+        method, text = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        connection.request(method, route, text, headers)
+        return connection
+
+    def call(self, route, body=None, **options) -> Reply:
+        with closing(self.send(route, body, **options)) as connection:
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read().decode())
+
+    def complete(self, model, tokens, **fields) -> Reply:
+        """One token, with the likeliest five."""
+        body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "logprobs": 5}
+        return self.call("/v1/completions", body | {"return_tokens_as_token_ids": True} | fields)
+
+
+def distance(reply: Reply, expected) -> float:
+    """How far the first token's logprobs are from the expected ones, at worst."""
+    assert reply.status == 200, reply.text
+    likeliest = reply.json["choices"][0]["logprobs"]["top_logprobs"][0]
+    return max(
+        abs(logprob - float(expected[int(token.removeprefix("token_id:"))]))
+        for token, logprob in likeliest.items()
+    )
