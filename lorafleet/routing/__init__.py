@@ -1,0 +1,1 @@
+"""Choosing a worker for each request, in a gateway. `lorafleet.Router` is the way in."""

@@ -1,0 +1,72 @@
+"""What a request needs of a worker, and what to say when none has it."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from lorafleet.catalog import Version
+from lorafleet.errors import (
+    LicenseError,
+    LorafleetError,
+    ModelMismatchError,
+    NoRoomError,
+    UnavailableError,
+)
+from lorafleet.routing.members import Member
+from lorafleet.routing.values import Copy
+from lorafleet.sizes import format_size
+
+
+class Needs:
+    def __init__(self, versions: Sequence[Version], forbidden: Mapping[str, str]) -> None:
+        """`forbidden` has the refusal of each pool that forbids any of the versions."""
+        self.wanted = {v.digest: Copy(v.size_bytes, v.device_bytes) for v in versions}
+        self._versions = versions
+        self._forbidden = forbidden
+        self._size_bytes = sum(copy.size_bytes for copy in self.wanted.values())
+        self._device_bytes = sum(copy.device_bytes for copy in self.wanted.values())
+
+    def are_met_by(self, member: Member) -> bool:
+        return self._permits(member) and self._has_room(member) and self._fits_model(member)
+
+    def have_failed_on(self, member: Member) -> bool:
+        copies = member.worker.copies
+        return any(digest in copies and copies[digest].failed for digest in self.wanted)
+
+    def refusal(self, members: Collection[Member], pool: str) -> LorafleetError:
+        """Why none of them takes the request. The worker that came closest decides."""
+        refs = " + ".join(version.ref for version in self._versions)
+        if pool in self._forbidden:
+            return LicenseError(self._forbidden[pool])
+        if not members:
+            return UnavailableError(
+                f"no worker{f' of pool {pool}' if pool else ''} is connected and taking requests; "
+                "`lorafleet workers` lists them"
+            )
+        if not (permitted := list(filter(self._permits, members))):
+            return LicenseError(self._forbidden[min(member.worker.pool for member in members)])
+        if not (roomy := list(filter(self._has_room, permitted))):
+            return NoRoomError(
+                f"{refs} takes {format_size(self._size_bytes)}, which no worker has beside its "
+                "pins; raise a worker's budgets, or unpin something"
+            )
+        if not any(map(self._fits_model, roomy)):
+            return ModelMismatchError(
+                f"{refs} does not fit any worker's base model; `lorafleet explain` says why"
+            )
+        return UnavailableError("each worker that could serve this is suspended; try again shortly")
+
+    def _permits(self, member: Member) -> bool:
+        return member.worker.pool not in self._forbidden
+
+    def _has_room(self, member: Member) -> bool:
+        """Whether it all fits beside the pins, once every lease has ended."""
+        host = self._size_bytes + member.pinned_bytes
+        device = self._device_bytes + member.pinned_device_bytes
+        for digest in self.wanted if member.pinned_bytes else ():
+            if (copy := member.copies.get(digest)) and copy.pinned:
+                host, device = host - copy.size_bytes, device - copy.device_bytes
+        worker = member.worker
+        return host <= worker.host_budget_bytes and device <= worker.device_budget_bytes
+
+    def _fits_model(self, member: Member) -> bool:
+        copies = member.worker.copies
+        return not any(digest in copies and copies[digest].misfit for digest in self.wanted)

@@ -1,0 +1,93 @@
+"""Which worker gets a request: warm first, within a load bound. No I/O, no clock, no locks."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from operator import attrgetter
+
+from lorafleet.fleet import Tier
+from lorafleet.routing.members import Member, Members
+from lorafleet.routing.traffic import SHARE, Traffic
+from lorafleet.routing.values import Copy
+
+#: How many workers, or copies on one, are weighed. More would gain little and cost every request.
+_SAMPLE = 16
+#: A burst that outgrows its worker is loaded again, and so is all else that is in use there.
+_LOADS_PER_OVERFLOW = 4
+
+#: A request's weights, by digest.
+Wanted = Mapping[str, Copy]
+
+
+class Policy:
+    def __init__(self, members: Members, traffic: Traffic, load_factor: float) -> None:
+        self._members = members
+        self._traffic = traffic
+        self._load_factor = load_factor
+
+    def choose(self, wanted: Wanted, is_able: Callable[[Member], bool]) -> Member | None:
+        """None if no worker is able."""
+        limit = SHARE * self._stretch(len(self._members.by_name))
+        if chosen := self._choose_within(limit, wanted, is_able):
+            return chosen
+        # Those that are able are too few to keep the fleet's bound, so they share one of their own.
+        able = set(filter(is_able, self._members.by_name.values()))
+        if not able:
+            return None
+        limit = sum(member.load for member in able) / len(able) * self._stretch(len(able)) + 1
+        return self._choose_within(limit, wanted, able.__contains__)
+
+    def _stretch(self, workers: int) -> float:
+        """The bound, in shares. Of two workers, twice a share is everything, and would idle one."""
+        return min(self._load_factor, 1.5) if workers == 2 else self._load_factor
+
+    def _choose_within(
+        self, limit: float, wanted: Wanted, is_able: Callable[[Member], bool]
+    ) -> Member | None:
+        def sample(members: Iterable[Member]) -> list[Member]:
+            return list(islice((m for m in members if m.load + 1 <= limit and is_able(m)), _SAMPLE))
+
+        def least_loaded(members: Iterable[Member]) -> list[Member]:
+            return sample(sorted(members, key=attrgetter("load")))
+
+        holders = sorted(map(self._members.holders, wanted), key=len)
+        complete: Iterable[Member] = holders[0] if holders else ()
+        for others in holders[1:]:
+            complete = filter(others.__contains__, complete)
+        if warm := least_loaded(complete):
+            return min(warm, key=lambda member: _delay(member, wanted))
+
+        candidates = sample(self._members.around(min(wanted, default=str(self._traffic.tick))))
+        for some in holders if len(holders) > 1 else ():
+            candidates += least_loaded(some)
+        burst = self._traffic.expected_burst(wanted)
+
+        def cost(member: Member) -> tuple[int, float]:
+            missing = _missing_bytes(member, wanted)
+            room = max(0.0, limit - self._traffic.coming_load(member))
+            overflow = _LOADS_PER_OVERFLOW * burst / (burst + room)
+            return missing, overflow + self._eviction_cost(member, missing)
+
+        return min(candidates, key=cost, default=None)
+
+    def _eviction_cost(self, member: Member, missing: int) -> float:
+        """The later loads that this one may cause.
+
+        Under LRU it moves every idle copy towards the exit, so more than the first victim counts.
+        """
+        excess = min(missing, member.used_bytes + missing - member.worker.host_budget_bytes)
+        if excess <= 0:
+            return 0.0
+        oldest = list(islice(member.last_sent.items(), _SAMPLE))
+        size = sum(member.copies[digest].size_bytes for digest, _ in oldest)
+        worth = sum(self._traffic.worth(digest, last_sent) for digest, last_sent in oldest)
+        return worth * excess / size if size else 0.0
+
+
+def _missing_bytes(member: Member, wanted: Wanted) -> int:
+    return sum(copy.size_bytes for digest, copy in wanted.items() if digest not in member.copies)
+
+
+def _delay(member: Member, wanted: Wanted) -> tuple[int, int]:
+    """How many copies are still on their way, and how many are off the device."""
+    tiers = [member.copies[digest].tier for digest in wanted]
+    return tiers.count(None), tiers.count(Tier.HOST)

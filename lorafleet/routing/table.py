@@ -1,0 +1,114 @@
+"""All of a router but its connection: updates go in, and routes come out."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from lorafleet.catalog import Version
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.lease import Selection
+from lorafleet.refs import parse_ref
+from lorafleet.resolving import unknown_adapter
+from lorafleet.routing.members import Member, Members
+from lorafleet.routing.needs import Needs
+from lorafleet.routing.policy import Policy
+from lorafleet.routing.traffic import Traffic
+from lorafleet.routing.values import RoutedAdapter, RoutingUpdate
+
+DEFAULT_LOAD_FACTOR = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where to send one request."""
+
+    worker: str
+    #: Empty unless the worker's agent advertises it.
+    engine_url: str
+    #: What the request resolved to, in its order: each ref by number, with its strength.
+    selections: tuple[Selection, ...]
+    #: The worker has reported all of them resident.
+    warm: bool
+
+
+class RoutingTable:
+    """Thread-safe. Resolving takes no lock, since an adapter is replaced and never changed."""
+
+    def __init__(
+        self,
+        pool: str = "",
+        load_factor: float = DEFAULT_LOAD_FACTOR,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._pool = pool
+        self._clock = clock
+        self._adapters: dict[str, RoutedAdapter] = {}
+        self._lock = threading.Lock()
+        self._members = Members()
+        self._traffic = Traffic()
+        self._policy = Policy(self._members, self._traffic, load_factor)
+
+    def apply(self, update: RoutingUpdate) -> None:
+        fresh = {adapter.entry.adapter.name: adapter for adapter in update.adapters}
+        with self._lock:
+            if update.all_adapters:
+                self._adapters = fresh
+            else:
+                self._adapters.update(fresh)
+            for name in update.removed_adapters:
+                self._adapters.pop(name, None)
+            self._members.apply(update, self._traffic.tick, self._clock())
+
+    def choose(self, selections: Sequence[Selection]) -> Route:
+        forbidden: dict[str, str] = {}
+        versions, resolved = [], []
+        for selection in selections:
+            version, strength, refusals = self._resolve(selection)
+            versions.append(version)
+            resolved.append(Selection(version.ref, strength))
+            forbidden.update(refusals)
+        needs = Needs(versions, forbidden)
+        with self._lock:
+            member = self._place(needs, self._clock())
+            warm = all(member.copies[digest].tier for digest in needs.wanted)
+            return Route(member.worker.name, member.worker.engine_url, tuple(resolved), warm)
+
+    def suspend(self, worker: str, seconds: float) -> None:
+        with self._lock:
+            if member := self._members.by_name.get(worker):
+                member.suspended_until = self._clock() + seconds
+
+    def _resolve(self, selection: Selection) -> tuple[Version, float, Mapping[str, str]]:
+        if not isinstance(selection.ref, str):
+            raise InvalidArgumentError(
+                f"a ref is a string such as 'sql-helper:3', not a {type(selection.ref).__name__}; "
+                "for several adapters use choose_stack"
+            )
+        ref = parse_ref(selection.ref)
+        adapter = self._adapters.get(ref.name)
+        if adapter is None:
+            raise unknown_adapter(ref.name, list(self._adapters))
+        version = adapter.entry.servable(ref)
+        strength = adapter.entry.strengths.choose(ref.name, selection.strength)
+        return version, strength, adapter.forbidden.get(version.number, {})
+
+    def _place(self, needs: Needs, now: float) -> Member:
+        def is_able(member: Member) -> bool:
+            return member.suspended_until <= now and needs.are_met_by(member)
+
+        def is_sound(member: Member) -> bool:
+            return is_able(member) and not needs.have_failed_on(member)
+
+        self._members.expire(now)
+        members, wanted = self._members.by_name.values(), needs.wanted
+        if not members:
+            raise needs.refusal(members, self._pool)
+        self._traffic.arrive(wanted, len(members))
+        # Only a request makes a worker try again, so one that has failed is the last resort.
+        member = self._policy.choose(wanted, is_sound) or self._policy.choose(wanted, is_able)
+        if member is None:
+            raise needs.refusal(members, self._pool)
+        self._traffic.assign(member)
+        self._members.sent(member, wanted, self._traffic.tick, now)
+        return member

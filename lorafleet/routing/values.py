@@ -1,0 +1,58 @@
+"""What a router is told about the fleet."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorafleet.fleet import Tier
+from lorafleet.resolving import CatalogEntry
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """Where some weights stand on a worker."""
+
+    size_bytes: int
+    device_bytes: int
+    #: None while they are on their way, or have failed.
+    tier: Tier | None = None
+    pinned: bool = False
+    failed: bool = False
+    #: They do not fit the worker's base model.
+    misfit: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedWorker:
+    """A connected worker, as it last reported."""
+
+    name: str
+    pool: str
+    host_budget_bytes: int
+    device_budget_bytes: int
+    engine_url: str = ""
+    draining: bool = False
+    #: By digest.
+    copies: Mapping[str, Copy] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedAdapter:
+    """A catalog entry that is blank but for what resolving needs."""
+
+    entry: CatalogEntry
+    #: By version number: the pools whose licence policy forbids it, each with its refusal.
+    forbidden: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingUpdate:
+    """What brings a router up to date."""
+
+    adapters: Sequence[RoutedAdapter] = ()
+    workers: Sequence[RoutedWorker] = ()
+    removed_adapters: Sequence[str] = ()
+    removed_workers: Sequence[str] = ()
+    #: `adapters` is the whole catalog.
+    all_adapters: bool = False
+    #: `workers` holds every connected worker.
+    all_workers: bool = False

@@ -1,0 +1,117 @@
+"""What routers are told, as messages, and back."""
+
+from collections.abc import Sequence
+
+from lorafleet.licensing import Licensing
+from lorafleet.resolving import CatalogEntry
+from lorafleet.routing.values import Copy, RoutedAdapter, RoutedWorker, RoutingUpdate
+from lorafleet.v1 import catalog_pb2
+from lorafleet.v1 import routing_pb2 as pb
+from lorafleet.wire.catalog import decode_adapter, decode_version
+from lorafleet.wire.fleet import TIERS, TIERS_BY_NUMBER
+
+
+def encode_routed_adapter(entry: CatalogEntry, licensing: Licensing) -> pb.RoutedAdapter:
+    adapter = entry.adapter
+    message = pb.RoutedAdapter(
+        name=adapter.name,
+        default_strength=adapter.default_strength,
+        min_strength=adapter.min_strength,
+        max_strength=adapter.max_strength,
+        aliases=adapter.aliases,
+    )
+    for version in entry.versions.values():
+        refusals = {pool: licensing.terms(pool).refusal(version) for pool in licensing.policies}
+        message.versions.add(
+            number=version.number,
+            digest=version.digest,
+            size_bytes=version.size_bytes,
+            device_bytes=version.device_bytes,
+            revoked_reason=version.revoked_reason,
+            forbidden={pool: str(refusal) for pool, refusal in refusals.items() if refusal},
+        )
+    return message
+
+
+def decode_routed_adapter(message: pb.RoutedAdapter) -> RoutedAdapter:
+    """By way of the catalog's messages, whose defaults fill what routers are not told."""
+    adapter = catalog_pb2.Adapter(
+        name=message.name,
+        default_strength=message.default_strength,
+        min_strength=message.min_strength,
+        max_strength=message.max_strength,
+        aliases=message.aliases,
+    )
+    versions = (
+        catalog_pb2.Version(
+            name=message.name,
+            number=version.number,
+            digest=version.digest,
+            size_bytes=version.size_bytes,
+            device_bytes=version.device_bytes,
+            revoked_reason=version.revoked_reason if version.HasField("revoked_reason") else None,
+        )
+        for version in message.versions
+    )
+    return RoutedAdapter(
+        CatalogEntry(decode_adapter(adapter), {v.number: decode_version(v) for v in versions}),
+        {v.number: dict(v.forbidden) for v in message.versions if v.forbidden},
+    )
+
+
+def encode_routed_worker(worker: RoutedWorker) -> pb.RoutedWorker:
+    return pb.RoutedWorker(
+        name=worker.name,
+        pool=worker.pool,
+        engine_url=worker.engine_url,
+        host_budget_bytes=worker.host_budget_bytes,
+        device_budget_bytes=worker.device_budget_bytes,
+        draining=worker.draining,
+        copies={digest: _encode_copy(copy) for digest, copy in worker.copies.items()},
+    )
+
+
+def decode_routed_worker(message: pb.RoutedWorker) -> RoutedWorker:
+    return RoutedWorker(
+        name=message.name,
+        pool=message.pool,
+        engine_url=message.engine_url,
+        host_budget_bytes=message.host_budget_bytes,
+        device_budget_bytes=message.device_budget_bytes,
+        draining=message.draining,
+        copies={digest: _decode_copy(copy) for digest, copy in message.copies.items()},
+    )
+
+
+def decode_routing_update(pages: Sequence[pb.WatchRoutesResponse]) -> RoutingUpdate:
+    last = pages[-1]
+    return RoutingUpdate(
+        adapters=[decode_routed_adapter(adapter) for page in pages for adapter in page.adapters],
+        workers=[decode_routed_worker(worker) for page in pages for worker in page.workers],
+        removed_adapters=tuple(last.removed_adapters),
+        removed_workers=tuple(last.removed_workers),
+        all_adapters=last.all_adapters,
+        all_workers=last.all_workers,
+    )
+
+
+def _encode_copy(copy: Copy) -> pb.RoutedCopy:
+    return pb.RoutedCopy(
+        size_bytes=copy.size_bytes,
+        device_bytes=copy.device_bytes,
+        tier=TIERS[copy.tier],
+        pinned=copy.pinned,
+        failed=copy.failed,
+        misfit=copy.misfit,
+    )
+
+
+def _decode_copy(message: pb.RoutedCopy) -> Copy:
+    return Copy(
+        size_bytes=message.size_bytes,
+        device_bytes=message.device_bytes,
+        tier=TIERS_BY_NUMBER.get(message.tier),
+        pinned=message.pinned,
+        failed=message.failed,
+        misfit=message.misfit,
+    )

@@ -1,0 +1,151 @@
+"""What the Routing service sends, and what that costs the database."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import grpc
+import pytest
+import sqlalchemy as sa
+
+from lorafleet import Router
+from lorafleet.errors import ModelMismatchError, UnavailableError
+from lorafleet.fleet import State, Tier
+from lorafleet.registry import routing_stream, routing_view
+from lorafleet.registry.database import Database
+from lorafleet.registry.routing_store import RoutingStore
+from lorafleet.registry.tables import worker_marks
+from lorafleet.routing.values import Copy
+from lorafleet.v1 import routing_pb2 as pb
+from lorafleet.v1.routing_pb2_grpc import RoutingStub
+from lorafleet.wire.routing import decode_routing_update
+from tests.registry.streams import resident
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(routing_view, "_POLL_SECONDS", 0.03)
+
+
+@pytest.fixture
+def database(registry):
+    opened = Database(registry.database_url)
+    yield opened
+    opened.close()
+
+
+class Watch:
+    def __init__(self, channel, **fields):
+        request = pb.WatchRoutesRequest(**fields)
+        self._call = RoutingStub(channel).WatchRoutes(iter([request]), timeout=60)
+
+    def next(self):
+        self.pages = [next(self._call)]
+        while not self.pages[-1].HasField("position"):
+            self.pages.append(next(self._call))
+        return decode_routing_update(self.pages)
+
+
+def test_watch_never_carries_a_location(publish, connect, channel, tmp_path):
+    version = publish(
+        "sql", base_model="s3://secret/base", source_url="https://secret.example/sql", license="MIT"
+    )
+    failed = replace(resident(version), state=State.FAILED, error=f"cannot read {version.uri}")
+    connect(holds=[failed]).sync()
+    watch = Watch(channel)
+    watch.next()
+    sent = b"".join(page.SerializeToString() for page in watch.pages)
+
+    assert sent.count(version.digest.encode()) == 2
+    assert b"secret" not in sent
+    assert str(tmp_path).encode() not in sent
+
+
+def test_watch_sends_only_what_changed(publish, connect, channel, database, monkeypatch):
+    monkeypatch.setattr(routing_stream, "_PAGE_BYTES", 1)
+    first, second = publish("first"), publish("second")
+    busy, quiet = connect("busy", holds=[resident(first)]), connect("quiet")
+    busy.sync(), quiet.sync()
+    watch = Watch(channel)
+    whole = watch.next()
+    assert (len(whole.adapters), len(whole.workers), len(watch.pages)) == (2, 2, 4)
+
+    quiet.report()
+    busy.report(replace(resident(first), hits=7))
+    busy.report(resident(second), removed=[("first", 1)])
+    swap = watch.next()
+    assert [(w.name, *w.copies) for w in swap.workers] == [("busy", second.digest)]
+    assert not swap.adapters
+
+    with database.write() as connection:
+        connection.execute(sa.insert(worker_marks), {"worker": "busy", "draining": True})
+    assert [(w.name, w.draining) for w in watch.next().workers] == [("busy", True)]
+
+    quiet.close()
+    assert watch.next().removed_workers == ("quiet",)
+
+    publish("third")
+    resumed = Watch(channel, position=watch.pages[-1].position).next()
+    assert [adapter.entry.adapter.name for adapter in resumed.adapters] == ["third"]
+    assert (resumed.all_adapters, resumed.all_workers) == (False, True)
+
+
+def test_inventory_is_read_again_only_for_workers_that_changed_it(publish, connect, database):
+    version, store = publish("sql"), RoutingStore(database)
+    busy, quiet = connect("busy"), connect("quiet", holds=[resident(version)])
+    busy.sync(), quiet.sync()
+    stamps = store.changes({}).stamps
+    quiet.report(used=1)
+    assert not store.changes(stamps).workers
+
+    sizes = version.size_bytes, version.device_bytes
+    failure = {"state": State.FAILED, "tier": None}
+    for fields, expected in [
+        ({"pinned": True}, Copy(*sizes, Tier.DEVICE, pinned=True)),
+        ({"state": State.LOADING, "tier": None}, Copy(*sizes)),
+        ({"state": State.FAILED, "pinned": True}, Copy(*sizes, Tier.DEVICE)),
+        (failure, Copy(*sizes, failed=True)),
+        (
+            failure | {"error_reason": ModelMismatchError.reason},
+            Copy(*sizes, failed=True, misfit=True),
+        ),
+    ]:
+        busy.report(replace(resident(version), **fields))
+        changes = store.changes(stamps)
+        stamps = changes.stamps
+        assert [(w.name, w.copies) for w in changes.workers] == [
+            ("busy", {version.digest: expected})
+        ]
+
+
+def test_routers_share_one_poll_which_stops_with_the_last_of_them(registry, monkeypatch):
+    reads, read = [], RoutingStore.changes
+
+    def counted(store, known):
+        reads.append(time.monotonic())
+        return read(store, known)
+
+    def is_polling():
+        return time.monotonic() - reads[-1] < 20 * routing_view._POLL_SECONDS
+
+    monkeypatch.setattr(RoutingStore, "changes", counted)
+    with ExitStack() as stack:
+        routers = [stack.enter_context(Router(registry.address)) for _ in range(8)]
+        for router in routers:
+            router.sync()
+        assert len(reads) <= 1 + (reads[-1] - reads[0]) / routing_view._POLL_SECONDS
+    wait_until(lambda: not is_polling())
+
+
+def test_replica_that_cannot_read_the_fleet_ends_its_watches(channel, monkeypatch):
+    def fail(store, known):
+        raise UnavailableError("the database is down")
+
+    watch = Watch(channel)
+    watch.next()
+    monkeypatch.setattr(RoutingStore, "changes", fail)
+
+    with pytest.raises(grpc.RpcError) as failure:
+        watch.next()
+    assert failure.value.code() == grpc.StatusCode.UNAVAILABLE

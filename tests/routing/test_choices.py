@@ -1,0 +1,252 @@
+"""Which worker a routing table chooses, given what it has been told."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorafleet.errors import LicenseError, ModelMismatchError, NoRoomError, UnavailableError
+from lorafleet.fleet import Tier
+from lorafleet.lease import Selection
+from lorafleet.routing.members import EXPECTATION_SECONDS, RETURN_SECONDS
+from lorafleet.routing.table import RoutingTable
+from lorafleet.routing.values import Copy, RoutedWorker, RoutingUpdate
+from lorafleet.v1 import routing_pb2 as pb
+from lorafleet.wire.routing import decode_routed_adapter
+
+WARM = Copy(10, 10, Tier.DEVICE)
+IN_HOST = replace(WARM, tier=Tier.HOST)
+PINNED = replace(WARM, pinned=True)
+LOADING = Copy(10, 10)
+FAILED = replace(LOADING, failed=True)
+MISFIT = replace(FAILED, misfit=True)
+NAMES = "abcdefgh"
+
+
+def adapter(name, forbidden=None):
+    version = pb.RoutedVersion(
+        number=1, digest=name, size_bytes=10, device_bytes=10, forbidden=forbidden
+    )
+    return decode_routed_adapter(
+        pb.RoutedAdapter(name=name, aliases={"latest": 1}, versions=[version])
+    )
+
+
+def worker(name, *, pool="default", host=40, device=40, draining=False, **copies):
+    return RoutedWorker(name, pool, host, device, draining=draining, copies=copies)
+
+
+def idle(count):
+    return [worker(f"idle-{number}") for number in range(count)]
+
+
+class Fleet:
+    def __init__(self, *workers, **options):
+        self.now = 0.0
+        self.table = RoutingTable(clock=lambda: self.now, **options)
+        self.table.apply(RoutingUpdate([adapter(name) for name in NAMES], workers))
+
+    def report(self, *workers, **fields):
+        self.table.apply(RoutingUpdate(workers=workers, **fields))
+
+    def route(self, stack):
+        return self.table.choose([Selection(name) for name in stack])
+
+    def send(self, stack, times=1):
+        return Counter(self.route(stack).worker for _ in range(times))
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [(WARM, IN_HOST), (IN_HOST, LOADING), (LOADING, None), (None, FAILED), (FAILED, MISFIT)],
+)
+def test_request_goes_where_it_will_wait_least(better, worse):
+    for first, second in ("xy", "yx"):
+        held = {first: better, second: worse}
+        fleet = Fleet(*(worker(n, **{"a": held[n]} if held[n] else {}) for n in "xy"))
+
+        assert fleet.send("a", 20) == {first: 20}
+
+
+def test_route_is_warm_only_once_the_worker_says_so():
+    fleet = Fleet(worker("x", a=WARM))
+
+    assert [fleet.route(stack).warm for stack in ("a", "ab", "ab")] == [True, False, False]
+    fleet.report(worker("x", a=WARM, b=WARM))
+    assert fleet.route("ab").warm
+
+
+def test_stack_goes_to_the_worker_that_lacks_least_of_it():
+    fleet = Fleet(*idle(200), worker("one", a=WARM), worker("two", b=WARM, c=WARM))
+
+    assert fleet.send("abc") == {"two": 1}
+
+
+def test_burst_for_a_cold_adapter_goes_to_one_worker_although_reports_lag():
+    fleet = Fleet(*idle(8))
+    first = fleet.send("a", 30)
+    fleet.report(*idle(8))
+
+    assert len(first + fleet.send("a", 30)) == 1
+
+
+def test_idle_routers_agree_on_where_a_cold_adapter_goes():
+    workers = idle(50)
+
+    def choices(order):
+        return [Fleet(*order).route(name).worker for name in NAMES]
+
+    assert choices(workers) == choices(workers[::-1])
+    assert len(set(choices(workers))) > 4
+
+
+def test_choice_that_inventory_never_confirms_is_forgotten():
+    fleet = Fleet(worker("x"))
+    fleet.send("a")
+    fleet.report(worker("y", a=LOADING))
+    fleet.now += EXPECTATION_SECONDS
+
+    assert fleet.send("a", 10) == {"y": 10}
+
+
+def test_eviction_is_believed_at_once():
+    fleet = Fleet(worker("x"))
+    fleet.send("a")
+    fleet.report(worker("x", a=WARM))
+    fleet.report(worker("x"), worker("y", a=LOADING))
+
+    assert fleet.send("a", 10) == {"y": 10}
+
+
+def test_failed_load_sends_the_next_request_elsewhere():
+    fleet = Fleet(*idle(3))
+    first = fleet.route("a").worker
+    fleet.report(worker(first, a=FAILED))
+
+    assert first not in fleet.send("a", 200)
+
+
+def test_version_that_failed_everywhere_is_retried_on_one_worker():
+    workers = [worker(name, a=FAILED) for name in "xyz"]
+    fleet = Fleet(*workers)
+    first = fleet.send("a", 10)
+    fleet.report(*workers)
+
+    assert len(first + fleet.send("a", 10)) == 1
+
+
+def test_cold_adapter_goes_where_nothing_must_be_evicted():
+    for name in "cdefgh":
+        fleet = Fleet(worker("full", host=20, a=WARM, b=WARM), worker("free", host=30, a=WARM))
+
+        assert fleet.send(name) == {"free": 1}
+
+
+def test_cold_adapter_displaces_what_was_used_once_before_what_keeps_coming_back():
+    for name in "cdefgh":
+        fleet = Fleet(worker("x", host=10, a=WARM), worker("y", host=10, b=WARM))
+        for stack in "aaaaab":
+            fleet.send(stack)
+            fleet.send("", 100)
+
+        assert fleet.send(name) == {"y": 1}
+
+
+@pytest.mark.parametrize(
+    ("workers", "factor", "most"), [(1, 2, 32), (2, 2, 48), (3, 2, 64), (8, 1, 32), (40, 1.5, 48)]
+)
+def test_hot_adapter_spreads_only_as_far_as_the_bound_requires(workers, factor, most):
+    fleet, window = Fleet(*idle(workers), load_factor=factor), 32 * workers
+    for _ in range(3):
+        shares = fleet.send("a", window)
+
+        assert max(shares.values()) <= most
+        assert len(shares) == -(-window // most)
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(
+    st.integers(3, 9),
+    st.lists(st.tuples(st.text(NAMES, max_size=3), st.integers(1, 150)), min_size=3, max_size=8),
+)
+def test_no_worker_gets_over_twice_its_share_of_any_window(workers, bursts):
+    fleet, window = Fleet(*idle(workers)), 32 * workers
+    sent = [fleet.route(stack).worker for stack, length in bursts for _ in range(length)]
+
+    for start in range(len(sent)):
+        assert sent[start : start + window].count(sent[start]) <= 64
+
+
+def test_few_workers_that_may_serve_share_the_load_and_keep_their_affinity():
+    fleet = Fleet(*idle(20), *(worker(name, pool="open") for name in "wxyz"))
+    fleet.table.apply(RoutingUpdate([adapter(name, {"default": "no"}) for name in NAMES]))
+    hot = fleet.send("a", 1500)
+
+    assert hot.keys() <= set("wxyz")
+    assert max(hot.values()) < 800
+    assert len(fleet.send("b", 20)) == 1
+
+
+def test_threads_keep_the_bound_between_them():
+    fleet = Fleet(*idle(64))
+    with ThreadPoolExecutor(8) as threads:
+        shares = sum(threads.map(lambda _: fleet.send("a", 256), range(8)), Counter())
+
+    assert list(shares.values()) == [64] * 32
+
+
+@pytest.mark.parametrize(
+    ("unable", "error"),
+    [
+        (worker("x", a=WARM, b=WARM, draining=True), UnavailableError),
+        (worker("x", a=WARM, b=WARM, pool="strict"), LicenseError),
+        (worker("x", a=WARM, host=19), NoRoomError),
+        (worker("x", a=WARM, device=19), NoRoomError),
+        (worker("x", a=WARM, c=PINNED, device=29), NoRoomError),
+        (worker("x", a=WARM, b=MISFIT), ModelMismatchError),
+    ],
+)
+def test_worker_that_cannot_serve_is_never_chosen_and_the_refusal_says_why(unable, error):
+    fleet = Fleet(unable)
+    fleet.table.apply(RoutingUpdate([adapter("b", {"strict": "forbidden"})]))
+    with pytest.raises(error):
+        fleet.route("ab")
+
+    fleet.report(worker("y"))
+    assert fleet.send("ab", 200) == {"y": 200}
+
+
+def test_pinned_version_and_repeated_version_are_counted_once():
+    fleet = Fleet(worker("x", host=20, device=20, a=PINNED))
+
+    assert fleet.send("abb") == {"x": 1}
+
+
+def test_suspended_worker_comes_back_by_itself():
+    fleet = Fleet(worker("x", a=WARM))
+    fleet.table.suspend("x", 5)
+    with pytest.raises(UnavailableError, match="suspended"):
+        fleet.route("a")
+
+    fleet.now += 5
+    assert fleet.send("a") == {"x": 1}
+
+
+def test_worker_that_leaves_is_dropped_at_once():
+    fleet = Fleet(worker("x", a=WARM), worker("y"))
+    fleet.report(removed_workers=["x"])
+
+    assert fleet.send("a", 100) == {"y": 100}
+
+
+def test_workers_get_time_to_find_a_registry_that_has_just_returned():
+    fleet = Fleet(worker("x", a=WARM), worker("y", b=WARM))
+    fleet.report(all_workers=True)
+    assert fleet.send("a") + fleet.send("b") == {"x": 1, "y": 1}
+
+    fleet.report(worker("y", b=WARM))
+    fleet.now += RETURN_SECONDS
+    assert fleet.send("a") + fleet.send("b") == {"y": 2}

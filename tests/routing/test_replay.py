@@ -1,0 +1,44 @@
+"""The loads that routing saves, counted by the benchmark."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import routing
+
+PRODUCTION_TRACE = Path(__file__).parents[3] / "shared/data/requests.csv"
+
+
+def replay(*arguments):
+    command = [sys.executable, routing.__file__, *arguments, "--json"]
+    return json.loads(subprocess.check_output(command))
+
+
+def test_production_trace_needs_a_fifth_of_the_loads_of_round_robin():
+    if not PRODUCTION_TRACE.exists():
+        pytest.skip("needs the production trace")
+    result = replay(PRODUCTION_TRACE)
+
+    assert result["first_uses"] < result["loads"] <= 0.21 * result["round_robin"]
+    assert result["peak"] <= 64
+
+
+def test_benchmark_counts_loads_and_peak_by_its_rules(tmp_path):
+    rows = ["adapters,strengths", *["a b,10 -1"] * 65, "a,0"]
+    (tmp_path / "trace.csv").write_text("\n".join(rows))
+
+    result = replay(tmp_path / "trace.csv")
+
+    assert (result["loads"], result["peak"], result["round_robin"]) == (4, 64, 16)
+
+
+@pytest.mark.parametrize("kind", ["sessions", "one-hot"])
+def test_router_loads_less_than_the_obvious_rule_although_inventory_lags(kind):
+    trace = routing.make_trace(kind, seed=0)
+    routed = routing.through_router(trace, lag=5)
+
+    assert routed.loads < routing.fewest_missing(trace).loads
+    assert routed.peak <= 64
