@@ -9,10 +9,16 @@ if TYPE_CHECKING:
     from lorafleet.agent_client import AgentClient
     from lorafleet.client import Client
     from lorafleet.lease import Lease
+    from lorafleet.routing.router import Router
 
-__all__ = ["AgentClient", "Client", "Lease", "LorafleetError"]
+__all__ = ["AgentClient", "Client", "Lease", "LorafleetError", "Router"]
 
-_MODULES = {"AgentClient": "agent_client", "Client": "client", "Lease": "lease"}
+_MODULES = {
+    "AgentClient": "agent_client",
+    "Client": "client",
+    "Lease": "lease",
+    "Router": "routing.router",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -103,7 +103,7 @@ class LeaseSource(ABC):
 
     def acquire_stack(self, stack: Stack, timeout: float | None = DEFAULT_TIMEOUT) -> LeaseStack:
         """Lease several versions at once: all of them, or none."""
-        return LeaseStack(self._wait(_selections(stack), timeout))
+        return LeaseStack(self._wait(read_stack(stack), timeout))
 
     @asynccontextmanager
     async def acquire_async(
@@ -118,7 +118,7 @@ class LeaseSource(ABC):
         self, stack: Stack, timeout: float | None = DEFAULT_TIMEOUT
     ) -> AsyncIterator[LeaseStack]:
         """`acquire_stack` for `async with`."""
-        with LeaseStack(await self._wait_async(_selections(stack), timeout)) as leases:
+        with LeaseStack(await self._wait_async(read_stack(stack), timeout)) as leases:
             yield leases
 
     def _wait(self, selections: Sequence[Selection], timeout: float | None) -> Sequence[Lease]:
@@ -175,7 +175,7 @@ def _checked(selections: Sequence[Selection], timeout: float | None) -> float | 
     return checked_timeout(timeout)
 
 
-def _selections(stack: Stack) -> list[Selection]:
+def read_stack(stack: Stack) -> list[Selection]:
     if isinstance(stack, str):
         raise InvalidArgumentError(f"a stack is a list of refs; write [{stack!r:.140}]")
     selections = []

@@ -22,6 +22,11 @@ _LOCK_WORKERS = (
     sa.select(workers).where(workers.c.name.in_(_NAMES)).order_by("name").with_for_update()
 )
 _UPDATE_WORKER = sa.update(workers).filter_by(name=sa.bindparam("whose"))
+_STAMP_INVENTORY = (
+    sa.update(workers)
+    .where(workers.c.name.in_(_NAMES))
+    .values(inventory_time=sa.bindparam("now", type_=workers.c.inventory_time.type))
+)
 _CLEAR_INVENTORY = sa.delete(inventory).where(inventory.c.worker.in_(_NAMES))
 _REMOVE_ENTRY = sa.delete(inventory).filter_by(
     worker=sa.bindparam("whose"), name=sa.bindparam("gone"), version=sa.bindparam("number")
@@ -62,7 +67,7 @@ class FleetStore:
             accepted.sort(key=lambda item: item.worker.name)  # the order in which replicas lock
             _join(connection, [item for item in accepted if item.seen is None], now)
             _renew(connection, [item for item in accepted if item.seen is not None], now)
-            _apply(connection, accepted)
+            _apply(connection, accepted, now)
         return [refusal or now for refusal in refusals]
 
     def workers(
@@ -117,7 +122,7 @@ def _join(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) ->
         return
     rows = [_row(item.worker) | _usage(item, now) | {"instance": item.instance} for item in items]
     names = workers.c.keys()  # a `Worker` also has fields that are worked out on reading
-    upsert(connection, workers, [{name: row[name] for name in names} for row in rows])
+    upsert(connection, workers, [{name: row.get(name) for name in names} for row in rows])
     connection.execute(_CLEAR_INVENTORY, {"names": [item.worker.name for item in items]})
 
 
@@ -136,7 +141,9 @@ def _usage(item: CheckIn, now: datetime) -> dict[str, Any]:
     }
 
 
-def _apply(connection: sa.Connection, items: Sequence[CheckIn]) -> None:
+def _apply(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
+    if names := [item.worker.name for item in items if item.report.changed or item.report.removed]:
+        connection.execute(_STAMP_INVENTORY, {"names": names, "now": now})
     removed = [
         {"whose": item.worker.name, "gone": name, "number": number}
         for item in items
@@ -174,7 +181,7 @@ def _is_connected(row: sa.Row[Any]) -> bool:
 
 def _worker(row: sa.Row[Any]) -> Worker:
     fields = row._asdict()
-    del fields["instance"], fields["stream_id"]
+    del fields["instance"], fields["stream_id"], fields["inventory_time"]
     fields["draining"] = bool(row.draining)
     fields["lost"] = fields.pop("lost_seen_time") == row.last_seen_time
     return Worker(**fields, connected=_is_connected(row))

@@ -29,15 +29,19 @@ from lorafleet.registry.following import follow_log
 from lorafleet.registry.license_store import LicenseStore
 from lorafleet.registry.registrar import Registrar
 from lorafleet.registry.roster import Roster
+from lorafleet.registry.routing_store import RoutingStore
+from lorafleet.registry.routing_stream import Routing
+from lorafleet.registry.routing_view import RoutingView
 from lorafleet.registry.service import AdapterRegistry
 from lorafleet.registry.sources import SourceRules
 from lorafleet.v1.registry_pb2_grpc import add_AdapterRegistryServicer_to_server
+from lorafleet.v1.routing_pb2_grpc import add_RoutingServicer_to_server
 from lorafleet.wire.channels import SERVER_OPTIONS, split_address
 
 log = logging.getLogger(__name__)
 
 _TRIM_SECONDS = 60
-_SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream")
+_SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream", "lorafleet.v1.Routing")
 
 
 @asynccontextmanager
@@ -80,6 +84,8 @@ async def serving(
         registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
         AgentStream(catalog, roster, feed).add_to(server)
+        routing = Routing(feed, RoutingView(RoutingStore(database)))
+        add_RoutingServicer_to_server(cast(Any, routing), server)
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         await _set_health(health_service, True)

@@ -202,6 +202,7 @@ workers = sa.Table(
     sa.Column("instance", sa.Text, nullable=False),
     sa.Column("stream_id", sa.Text),  # null once the stream has ended
     sa.Column("last_seen_time", UtcTime, nullable=False),
+    sa.Column("inventory_time", UtcTime),  # when this stream last changed the inventory
 )
 
 inventory = sa.Table(

@@ -6,9 +6,9 @@ from lorafleet.v1 import fleet_pb2 as pb
 from lorafleet.wire.times import decode_time, encode_time
 
 _STATES = {state: pb.InventoryState.Value(f"INVENTORY_STATE_{state.name}") for state in State}
-_TIERS = {None: pb.TIER_UNSPECIFIED, Tier.HOST: pb.TIER_HOST, Tier.DEVICE: pb.TIER_DEVICE}
+TIERS = {None: pb.TIER_UNSPECIFIED, Tier.HOST: pb.TIER_HOST, Tier.DEVICE: pb.TIER_DEVICE}
 _STATES_BY_NUMBER = {number: state for state, number in _STATES.items()}
-_TIERS_BY_NUMBER = {number: tier for tier, number in _TIERS.items()}
+TIERS_BY_NUMBER = {number: tier for tier, number in TIERS.items()}
 
 
 def encode_worker(worker: Worker) -> pb.Worker:
@@ -57,7 +57,7 @@ def encode_inventory_entry(entry: InventoryEntry) -> pb.InventoryEntry:
         version=entry.version,
         digest=entry.digest,
         state=_STATES[entry.state],
-        tier=_TIERS[entry.tier],
+        tier=TIERS[entry.tier],
         pinned=entry.pinned,
         size_bytes=entry.size_bytes,
         error=entry.error,
@@ -76,7 +76,7 @@ def decode_inventory_entry(message: pb.InventoryEntry) -> InventoryEntry:
         version=message.version,
         digest=message.digest,
         state=_STATES_BY_NUMBER.get(message.state, State.UNKNOWN),
-        tier=_TIERS_BY_NUMBER.get(message.tier),
+        tier=TIERS_BY_NUMBER.get(message.tier),
         pinned=message.pinned,
         size_bytes=message.size_bytes,
         error=message.error,

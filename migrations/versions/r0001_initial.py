@@ -192,6 +192,7 @@ def _create_fleet() -> None:
         sa.Column("instance", sa.Text, nullable=False),
         sa.Column("stream_id", sa.Text),
         sa.Column("last_seen_time", Time, nullable=False),
+        sa.Column("inventory_time", Time),
         sa.PrimaryKeyConstraint("name", name="workers_pk"),
     )
     op.create_table(
