@@ -62,7 +62,7 @@ def vllm(fleet, llama):
     uri = fleet.bucket.upload(save_with_tokenizer(llama, fleet.folder / "base"), "base")
     by_hand = save_adapter(llama, fleet.folder / "by-hand", seed=0)
     options = ["--load-format", "runai_streamer", "--lora-modules", f"by-hand={by_hand}"]
-    options += ["--enable-scale-out"]
+    options += ["--enable-scale-out", "--allowed-origins", '["*"]']
     # With vLLM's own loading routes switched on, to show that they stay shut.
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with Vllm(uri, fleet.socket, *options, log=fleet.folder / "vllm.log", env=env) as server:
@@ -159,8 +159,15 @@ def test_route_serves_an_adapter_until_it_is_revoked(vllm, fleet, llama, peft, r
     for fields in ({"model": f"{name}:1"}, {"model": f"{name}@{digest}"}, {"lora": f"{name}:1"}):
         assert "revoked (leaks data)" in refusal(vllm.call(route, fields | body), 410)
     refusal(vllm.call(route, {"model": inner, **body}), 400)
-    sagemakers = {"X-Amzn-SageMaker-Adapter-Identifier": inner}
-    assert vllm.call("/invocations", {"prompt": TEXT}, headers=sagemakers).status == 404
+
+
+def test_sagemakers_header_selects_as_model_does(vllm, fleet, llama, peft):
+    folder = fleet.publish("sagemaker", llama, spread=0.3)
+    body, generated = ROUTES["/invocations"]
+    header = {"X-Amzn-SageMaker-Adapter-Identifier": "sagemaker"}
+    reply = vllm.call("/invocations", body, headers=header)
+    assert generated(reply.json).split()[0] == f"w{peft(folder).argmax()}" != f"w{peft().argmax()}"
+    assert reply.json["model"] == "sagemaker"
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,10 @@ def header(message: Message, name: bytes) -> bytes | None:
     return next((value for key, value in message.get("headers", ()) if key.lower() == name), None)
 
 
+def replaced(headers: Headers, name: bytes, value: bytes) -> Headers:
+    return [*(pair for pair in headers if pair[0].lower() != name), (name, value)]
+
+
 def route(scope: Scope) -> str:
     """The path by which the app finds its handler."""
     path: str = scope["path"]
@@ -80,6 +84,5 @@ async def send_json(send: Send, status: int, content: object) -> None:
 
 
 def _sized(headers: Headers, body: bytes) -> Headers:
-    framing = (b"content-length", b"transfer-encoding")
-    kept = [pair for pair in headers if pair[0].lower() not in framing]
-    return [*kept, (b"content-length", b"%d" % len(body))]
+    unchunked = [pair for pair in headers if pair[0].lower() != b"transfer-encoding"]
+    return replaced(unchunked, b"content-length", b"%d" % len(body))

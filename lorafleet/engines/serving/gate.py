@@ -39,16 +39,16 @@ class Server(Slots[Handle], Protocol[Handle]):
     def has_key(self, scope: Scope) -> bool:
         """Whether a request that got past the engine's own check may select an adapter."""
 
-    def named(self, body: Body) -> str | None:
-        """The model or adapter that a body names, apart from its `lora` object."""
+    def named(self, scope: Scope, body: Body) -> str | None:
+        """The model or adapter that a request names, apart from its `lora` object."""
 
     def check_route(self, route: str, body: Body) -> None:
         """Refuse a request that the engine would not serve with its adapter."""
 
     def direct(
-        self, route: str, body: Body, handle: Handle | None
+        self, scope: Scope, body: Body, handle: Handle | None
     ) -> AbstractContextManager[Collection[str]]:
-        """Point a body at an adapter or the base. Gives the names that the reply may then use."""
+        """Point a request at an adapter or the base. Gives the names that its reply may use."""
 
 
 class Gate(Generic[Handle]):
@@ -89,7 +89,7 @@ class Gate(Generic[Handle]):
             await self._app(scope, receive, send)
         elif (raw := await asgi.read_body(receive)) is not None:
             body = _parsed(raw)
-            asked = self._server.named(body)
+            asked = self._server.named(scope, body)
             own = self._server.base_names, self._server.static_names
             if (selection := choose(asked, body.pop("lora", None), *own)) is None:
                 await asgi.forward(self._app, scope, raw, receive, send)
@@ -115,7 +115,7 @@ class Gate(Generic[Handle]):
             if using.cancelled():
                 return
             lease, handle = using.result()
-            names = stack.enter_context(self._server.direct(asgi.route(scope), body, handle))
+            names = stack.enter_context(self._server.direct(scope, body, handle))
             send = asgi.editing(send, replies.renaming(names, asked), replies.served_by(lease))
             await asgi.forward(self._app, scope, json.dumps(body).encode(), receive, send)
 

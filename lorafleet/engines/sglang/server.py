@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lorafleet.engines.compatibility import Supported
+from lorafleet.engines.serving import asgi
 from lorafleet.engines.serving.asgi import Scope
 from lorafleet.engines.serving.export import Export
 from lorafleet.engines.serving.gate import Body
@@ -85,7 +86,7 @@ class SglangServer:
     def has_key(self, scope: Scope) -> bool:
         return True  # SGLang asks for its key on every route that takes an adapter.
 
-    def named(self, body: Body) -> str | None:
+    def named(self, scope: Scope, body: Body) -> str | None:
         match body:
             case {"lora_path": list(batch)} if any(
                 name is not None and (not isinstance(name, str) or name not in self.static_names)
@@ -111,11 +112,11 @@ class SglangServer:
             )
 
     @contextmanager
-    def direct(self, route: str, body: Body, handle: str | None) -> Iterator[Collection[str]]:
+    def direct(self, scope: Scope, body: Body, handle: str | None) -> Iterator[Collection[str]]:
         base = self.base_names[0]
         model = base if handle is None else f"{base}:{handle}"
         body.pop("lora_path", None)
-        if route in _BY_MODEL:
+        if asgi.route(scope) in _BY_MODEL:
             body["model"] = model
         else:
             body.pop("model", None)

@@ -6,11 +6,15 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lorafleet.engines.serving import asgi
 from lorafleet.engines.serving.asgi import Scope
 from lorafleet.engines.serving.gate import Body
 from lorafleet.engines.serving.middleware import GateInstaller
 from lorafleet.engines.vllm.slots import VLLM, AsyncSlots, LoRARequest
 from lorafleet.errors import InvalidArgumentError
+
+# On /invocations vLLM puts this header in place of the body's `model`, even if it is absent.
+_SAGEMAKER_ADAPTER = b"x-amzn-sagemaker-adapter-identifier"
 
 
 class VllmServer(AsyncSlots):
@@ -39,13 +43,17 @@ class VllmServer(AsyncSlots):
         # vLLM asks for no key on /invocations, /tokenize, /pooling and others.
         return self._verify is None or bool(self._verify(self._headers(scope=scope)))
 
-    def named(self, body: Body) -> str | None:
+    def named(self, scope: Scope, body: Body) -> str | None:
         if body.get("lora_path") is not None:  # vLLM would ignore it, and use the base model.
             raise InvalidArgumentError(
                 "'lora_path' is refused: a request names an adapter, never its files; "
                 "register the adapter, then ask for it in 'model'"
             )
         model = body.get("model")
+        if asgi.route(scope) == "/invocations" and (
+            given := asgi.header(scope, _SAGEMAKER_ADAPTER)
+        ):
+            model = body["model"] = given.decode("latin-1")
         return model if isinstance(model, str) else None
 
     def check_route(self, route: str, body: Body) -> None:
@@ -57,19 +65,20 @@ class VllmServer(AsyncSlots):
 
     @contextmanager
     def direct(
-        self, route: str, body: Body, handle: LoRARequest | None
+        self, scope: Scope, body: Body, handle: LoRARequest | None
     ) -> Iterator[Collection[str]]:
-        if handle is None:
-            body["model"] = self.base_names[0]
-            yield self.base_names[:1]
-            return
         # A name for this request alone: no other, on any route, can reach the adapter unresolved.
-        body["model"] = ticket = f"+{secrets.token_hex(16)}"
-        self._listed[ticket] = handle
+        name = self.base_names[0] if handle is None else f"+{secrets.token_hex(16)}"
+        body["model"] = name
+        scope["headers"] = asgi.replaced(scope["headers"], _SAGEMAKER_ADAPTER, name.encode())
+        if handle is None:
+            yield [name]
+            return
+        self._listed[name] = handle
         try:
-            yield ticket, handle.lora_name
+            yield [name, handle.lora_name]
         finally:
-            del self._listed[ticket]
+            del self._listed[name]
 
 
 class Middleware(GateInstaller):
