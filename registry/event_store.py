@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from lorafleet.catalog import Event
 from lorafleet.errors import LogGapError, UnavailableError
 from lorafleet.licensing import Licensing
-from lorafleet.registry import catalog_rows, event_log
+from lorafleet.registry import catalog_rows, event_log, receipts
 from lorafleet.registry.database import Database
 from lorafleet.registry.event_log import LoggedEvent
 from lorafleet.registry.license_store import TERMS_KINDS, load_licensing
@@ -78,6 +78,10 @@ class EventStore:
         with self._database.write() as connection:
             event_log.lock(connection)
             return event_log.trim(connection, before, _TRIM_BATCH)
+
+    def trim_receipts(self, now: datetime) -> None:
+        with self._database.write() as connection:
+            receipts.trim(connection, now)
 
 
 def _following(

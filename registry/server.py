@@ -96,8 +96,7 @@ async def serving(
         stack.push_async_callback(server.stop, grace)
         following = follow_log(database, feed, partial(_set_health, health_service))
         stack.callback(asyncio.create_task(following).cancel)
-        if event_retention is not None:
-            stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
+        stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
         reach = (
             "; only workers that see that folder can load from it" if store.root.is_local else ""
@@ -128,14 +127,17 @@ def _bind(server: grpc.aio.Server, listen: str) -> int:
         ) from None
 
 
-async def _keep_trimmed(events: EventStore, retention: timedelta) -> None:
+async def _keep_trimmed(events: EventStore, retention: timedelta | None) -> None:
+    pause = min(retention.total_seconds(), _TRIM_SECONDS) if retention else _TRIM_SECONDS
     while True:
         try:
-            while await asyncio.to_thread(events.trim, datetime.now(UTC) - retention):
-                pass
+            await asyncio.to_thread(events.trim_receipts, datetime.now(UTC))
+            while retention:
+                if not await asyncio.to_thread(events.trim, datetime.now(UTC) - retention):
+                    break
         except Exception as error:
             log.warning("cannot trim the event log: %s", driver_message(error))
-        await asyncio.sleep(min(retention.total_seconds(), _TRIM_SECONDS))
+        await asyncio.sleep(pause)
 
 
 async def _set_health(health_service: Any, serving: bool) -> None:

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -11,7 +12,7 @@ import grpc
 from lorafleet.wire.channels import REQUEST_ID_HEADER, open_channel
 
 Reply = TypeVar("Reply")
-Metadata = Sequence[tuple[str, str]]
+Metadata = tuple[tuple[str, str], ...]
 
 #: How long to go on trying several replicas that all fail, as they do while Postgres restarts.
 PATIENCE_SECONDS = 10.0
@@ -79,7 +80,7 @@ class FailoverChannel:
             def start(channel: grpc.Channel) -> Any:
                 return calls[channel](request, deadline and deadline - time.monotonic(), metadata)
 
-            return _Stream(self, start, resume and (lambda reply: resume(request, reply)))
+            return _Stream(self, start, partial(resume, request) if resume else None)
 
         return call
 
