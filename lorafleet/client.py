@@ -3,7 +3,7 @@
 import getpass
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 from urllib.parse import quote
 
 import grpc
@@ -34,8 +34,9 @@ from lorafleet.wire.catalog import (
     decode_stored_copy,
     decode_version,
 )
-from lorafleet.wire.channels import USER_HEADER, open_channel, registry_address
+from lorafleet.wire.channels import USER_HEADER, registry_addresses
 from lorafleet.wire.errors import decode_error
+from lorafleet.wire.failover import FailoverChannel, give_request_id
 from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
 from lorafleet.wire.licensing import decode_policy
 
@@ -72,13 +73,16 @@ class Client:
     """A connection to the registry. Thread-safe. Every refusal is a `LorafleetError`."""
 
     def __init__(self, registry: str | None = None, *, timeout: float = 30.0) -> None:
-        """`registry` is HOST:PORT; by default `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051."""
-        address = registry_address(registry)
-        self._peer = f"the registry at {address}"
+        """`registry` is HOST:PORT, or several replicas with commas, among which calls fail over.
+
+        By default it is `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051.
+        """
+        addresses = registry_addresses(registry)
+        self._peer = f"the registry at {','.join(addresses)}"
         self._timeout = timeout
         self._metadata = _user_metadata()
-        self._channel = open_channel(address)
-        self._stub = AdapterRegistryStub(self._channel)
+        self._channel = FailoverChannel(addresses)
+        self._stub = AdapterRegistryStub(cast(grpc.Channel, self._channel))
 
     def register(
         self,
@@ -110,15 +114,25 @@ class Client:
         """
         from lorafleet.pushing import open_push  # engines import this module, but never push
 
-        with open_push(pb.RegisterAdapterRequest(name=name, **options), path, progress) as push:
-            # No deadline: an upload takes as long as it takes, and pings find a dead registry.
-            call = self._stub.PushAdapter.future(push.messages(), metadata=self._metadata)
-            try:
-                return _registration(call.result().registration)
-            except grpc.RpcError as failure:
-                raise push.failure or decode_error(failure, self._peer) from None
-            finally:
-                call.cancel()
+        request = pb.RegisterAdapterRequest(name=name, **options)
+        give_request_id(request)
+
+        def upload(channel: grpc.Channel) -> pb.PushAdapterResponse:
+            with open_push(request, path, progress) as push:
+                # No deadline: an upload takes as long as it takes, and pings find a dead registry.
+                method = AdapterRegistryStub(channel).PushAdapter
+                call = method.future(push.messages(), metadata=self._metadata)
+                try:
+                    return call.result()
+                except grpc.RpcError as failure:
+                    raise push.failure or failure from None
+                finally:
+                    call.cancel()
+
+        try:
+            return _registration(self._channel.attempt(upload).registration)
+        except grpc.RpcError as failure:
+            raise decode_error(failure, self._peer) from None
 
     def collect_garbage(self, *, validate_only: bool = False) -> list[StoredCopy]:
         """Remove the store's copies that no version refers to, and return them."""
@@ -306,7 +320,7 @@ class Client:
         return [decode_event(event) for page in pages for event in page.events]
 
     def watch(self, *, after_revision: int | None = None, name: str = "") -> Iterator[Event]:
-        """Follow the writes. After an error, resume from the last revision that was seen."""
+        """Follow the writes, across failovers. After an error, resume from the last revision."""
         request = pb.WatchEventsRequest(after_revision=after_revision, name=name)
         stream = self._stub.WatchEvents(request, metadata=self._metadata)
         try:

@@ -1,13 +1,14 @@
 """The catalog's transactions. Each write commits together with its event."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
 from lorafleet.catalog import Adapter, Registration, Version
-from lorafleet.errors import AlreadyExistsError, NotFoundError
+from lorafleet.errors import AlreadyExistsError, LorafleetError, NotFoundError
 from lorafleet.refs import Ref
 from lorafleet.registry import (
     alias_moves,
@@ -15,6 +16,7 @@ from lorafleet.registry import (
     copies,
     edits,
     event_log,
+    receipts,
     registration,
     request_ids,
 )
@@ -33,6 +35,8 @@ class Written:
 
     before: CatalogEntry
     after: CatalogEntry
+    #: An earlier try of the same call made the write.
+    is_repeat: bool = False
 
 
 class CatalogStore:
@@ -76,17 +80,28 @@ class CatalogStore:
         actor: str,
         decide: Callable[[CatalogEntry], Edit],
         validate_only: bool = False,
+        request_id: str = "",
     ) -> Written:
-        """Apply an edit to an existing adapter, with every other writer shut out."""
-        return self._write(name, actor, lambda _, entry: decide(entry), validate_only)
+        """Apply an edit to an existing adapter, with every other writer shut out.
 
-    def rollback(self, name: str, alias: str, expected: int | None, actor: str) -> Version:
+        A repeated `request_id` writes nothing, and gets what the first call got.
+        """
+        written = self._write(name, actor, lambda _, e: decide(e), validate_only, request_id)
+        if written.is_repeat:
+            with suppress(LorafleetError):
+                decide(written.before)  # handlers fill in their replies as they decide
+        return written
+
+    def rollback(
+        self, name: str, alias: str, expected: int | None, actor: str, request_id: str = ""
+    ) -> Version:
         def decide(connection: sa.Connection, entry: CatalogEntry) -> Edit:
             edit = edits.rollback(entry, alias, alias_moves.left(connection, name, alias), expected)
             alias_moves.rewind(connection, name, alias, int(edit.details["version"]))
             return edit
 
-        return self._write(name, actor, decide).after.find(Ref(name, alias=alias))
+        written = self._write(name, actor, decide, request_id=request_id)
+        return written.after.find(Ref(name, alias=alias))
 
     def adapter(self, name: str) -> Adapter:
         with self._database.read() as connection:
@@ -127,16 +142,20 @@ class CatalogStore:
         actor: str,
         decide: Callable[[sa.Connection, CatalogEntry], Edit],
         validate_only: bool = False,
+        request_id: str = "",
     ) -> Written:
         with self._database.write() as connection:
             revision, now = event_log.lock(connection), datetime.now(UTC)
-            if old := catalog_rows.load_entries(connection, [name]).get(name):
+            old = catalog_rows.load_entries(connection, [name]).get(name)
+            if earlier := receipts.find(connection, request_id, name, old):
+                return Written(*earlier, is_repeat=True)
+            if old:
                 edit = decide(connection, old)
                 if validate_only:
                     return Written(old, edit.entry or old)
-                return Written(
-                    old, _commit(connection, name, old, edit, actor, revision, now) or old
-                )
+                new = _commit(connection, name, old, edit, actor, revision, now) or old
+                receipts.keep(connection, request_id, old.adapter, new.adapter, now)
+                return Written(old, new)
         raise self._unknown(name)
 
     def _unknown(self, name: str) -> NotFoundError:

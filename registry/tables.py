@@ -67,6 +67,17 @@ requests = sa.Table(
     sa.Column("revision", sa.BigInteger, nullable=False, index=True),  # trimmed with the log
 )
 
+# What each other write to an adapter did, kept for as long as its caller may try again.
+receipts = sa.Table(
+    "receipts",
+    metadata,
+    sa.Column("request_id", sa.Text, primary_key=True),
+    sa.Column("name", _Key, primary_key=True),
+    sa.Column("before", sa.LargeBinary, nullable=False),  # a lorafleet.v1.Adapter, as is `after`
+    sa.Column("after", sa.LargeBinary, nullable=False),
+    sa.Column("create_time", UtcTime, nullable=False, index=True),
+)
+
 # Outlives its adapter, so that a number is never used twice.
 version_counters = sa.Table(
     "version_counters",

@@ -23,7 +23,7 @@ from lorafleet.lease import Lease, Selection
 from lorafleet.offers import Offer
 from lorafleet.refs import check_fleet_name
 from lorafleet.sizes import parse_size
-from lorafleet.wire.channels import registry_address, split_address
+from lorafleet.wire.channels import registry_addresses
 from lorafleet.worker_agent import streamer
 from lorafleet.worker_agent.budgets import choose_budget
 from lorafleet.worker_agent.cache import Cache
@@ -81,9 +81,7 @@ class Agent(LeaseSource):
         max_loads: int = 4,
         stall_timeout: float = 60.0,
     ) -> None:
-        registries = [address.strip() for address in registry_address(registry).split(",")]
-        for address in registries:
-            split_address(address)
+        registries = registry_addresses(registry)
         if max_loads < 1 or not 0 < stall_timeout <= 86400:
             raise InvalidArgumentError(
                 "max_loads must be at least 1, and stall_timeout above 0 and at most a day"

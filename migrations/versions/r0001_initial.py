@@ -54,6 +54,16 @@ def _create_log() -> None:
         sa.PrimaryKeyConstraint("request_id", name="requests_pk"),
     )
     op.create_index("requests_revision_index", "requests", ["revision"])
+    op.create_table(
+        "receipts",
+        sa.Column("request_id", sa.Text),
+        sa.Column("name", Key),
+        sa.Column("before", sa.LargeBinary, nullable=False),
+        sa.Column("after", sa.LargeBinary, nullable=False),
+        sa.Column("create_time", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("request_id", "name", name="receipts_pk"),
+    )
+    op.create_index("receipts_create_time_index", "receipts", ["create_time"])
 
 
 def _create_catalog() -> None:

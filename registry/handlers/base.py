@@ -2,12 +2,10 @@
 
 from asyncio import to_thread
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from lorafleet.errors import UnavailableError
 from lorafleet.refs import check_name
-from lorafleet.registry.calls import Context, caller
+from lorafleet.registry.calls import Context, caller, request_id
 from lorafleet.registry.catalog_store import CatalogStore, Written
 from lorafleet.registry.edits import Edit
 from lorafleet.registry.event_store import EventStore
@@ -34,13 +32,13 @@ class Handlers:
         decide: Callable[[CatalogEntry], Edit],
         validate_only: bool = False,
     ) -> Written:
+        actor, request = caller(context), request_id(context)
         written = await to_thread(
-            self.catalog.write, check_name(name), caller(context), decide, validate_only
+            self.catalog.write, check_name(name), actor, decide, validate_only, request
         )
         await self.catch_up()
         return written
 
     async def catch_up(self) -> None:
-        """Let the writer read its own write. If this is skipped, the feed's next poll does it."""
-        with suppress(UnavailableError):
-            await self.feed.refresh()
+        """Call between a commit and its reply, so that every replica's next read sees it."""
+        await self.feed.publish()

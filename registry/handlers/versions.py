@@ -5,7 +5,7 @@ from asyncio import to_thread
 from lorafleet.errors import InvalidArgumentError, NotFoundError
 from lorafleet.refs import LATEST, check_alias, check_name, parse_ref
 from lorafleet.registry import edits, fields, license_names, request_fields
-from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.calls import Context, caller, request_id, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.paging import Page
 from lorafleet.resolving import resolve
@@ -59,7 +59,9 @@ class VersionHandlers(Handlers):
     ) -> pb.RollbackAliasResponse:
         name, alias = check_name(request.name), check_alias(request.alias or LATEST)
         expected = request.expected_version if request.HasField("expected_version") else None
-        version = await to_thread(self.catalog.rollback, name, alias, expected, caller(context))
+        version = await to_thread(
+            self.catalog.rollback, name, alias, expected, caller(context), request_id(context)
+        )
         await self.catch_up()
         return pb.RollbackAliasResponse(version=encode_version(version))
 
@@ -77,11 +79,12 @@ class VersionHandlers(Handlers):
     ) -> pb.ResolveAdapterResponse:
         ref = parse_ref(request.ref)
         asked = request.strength if request.HasField("strength") else None
+        await self.feed.freshen()
         try:
             entry = self.feed.catalog[ref.name]
             version, strength = entry.servable(ref), entry.strengths.choose(ref.name, asked)
         except (KeyError, NotFoundError):
-            await self.feed.refresh()  # another replica may have just registered it
+            await self.feed.refresh()  # "not found" needs the database's word
             # In a thread, because finding the nearest names takes a while in a large catalog.
             version, strength = await to_thread(resolve, self.feed.catalog, ref, asked)
         return pb.ResolveAdapterResponse(
