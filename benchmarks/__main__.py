@@ -24,6 +24,8 @@ def main() -> int:
         "sidecar": hits.sidecar,
         "during-loads": hits.during_loads,
         "switch": switching.switch,
+        "pipeline-switch": switching.pipeline_switch,
+        "mixed-batch": switching.mixed_batch,
         "memory": memory.after_churn,
         "hit": hits.in_process,
     }

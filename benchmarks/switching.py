@@ -1,7 +1,8 @@
-"""Switching a live model between resident adapters, beside PEFT."""
+"""Switching a live model between resident adapters, beside PEFT and diffusers."""
 
 import copy
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -12,21 +13,15 @@ from benchmarks.measuring import Row, interleaved, timed
 from benchmarks.rig import Rig
 from benchmarks.shapes import SMALL, Shape, write_adapter
 from lorafleet.engines.torch import LoraRuntime
+from tests.support.pipelines import render, save_diffusers_adapter, tiny_pipeline
 
 _NAMES = ("first", "second")
+_ROWS = 8
 
 
 @torch.no_grad()
 def switch(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
-    config = LlamaConfig(
-        vocab_size=1024,
-        hidden_size=SMALL.hidden,
-        intermediate_size=SMALL.intermediate,
-        num_hidden_layers=SMALL.layers,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-    )
-    model = LlamaForCausalLM(config).eval()
+    model = _small_model()
     for seed, name in enumerate(_NAMES):
         folder = write_adapter(rig.disk / name, SMALL, seed, torch.float32).parent
         rig.client.register(name, folder)
@@ -57,3 +52,79 @@ def switch(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
     ours, theirs = seconds["our switch"], seconds["their switch"]
     yield Row("switch a 30-layer model", "PEFT `set_adapter`, already loaded", ours, theirs, 100)
     yield Row("forward pass, 8 tokens", "PEFT", seconds["our forward"], seconds["their forward"], 1)
+
+
+def pipeline_switch(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
+    ours, theirs = tiny_pipeline(), tiny_pipeline()
+    styles = ("ink", "noir")
+    for seed, name in enumerate(styles):
+        file = save_diffusers_adapter(ours, rig.disk / name, seed)
+        rig.client.register(name, file)
+        theirs.load_lora_weights(file, adapter_name=name)
+    names = cycle(styles)
+
+    with rig.agent(device_memory="256MiB") as agent:
+        runtime = LoraRuntime(ours, agent)
+
+        def our_switch() -> None:
+            with runtime.use({"name": next(names), "scale": 0.8}):
+                pass
+
+        theirs.set_adapters(styles[0], 0.8)
+        with runtime.use({"name": styles[0], "scale": 0.8}):
+            torch.testing.assert_close(render(ours), render(theirs), rtol=0, atol=1e-4)
+        runs = {
+            "ours": lambda: timed(our_switch, 200),
+            "theirs": lambda: timed(lambda: theirs.set_adapters(next(names), 0.8), 4),
+        }
+        seconds = interleaved(runs, 31)
+    beside = "diffusers `set_adapters`, already loaded"
+    yield Row("switch a tiny pipeline", beside, seconds["ours"], seconds["theirs"], 20)
+
+
+@torch.no_grad()
+def mixed_batch(rig: Rig, shapes: Sequence[Shape]) -> Iterator[Row]:
+    model = _small_model()
+    names = [f"row-{row}" for row in range(_ROWS)]
+    for seed, name in enumerate(names):
+        folder = write_adapter(rig.disk / name, SMALL, seed, torch.float32).parent
+        rig.client.register(name, folder)
+
+    with rig.agent(device_memory="256MiB") as agent:
+        runtime = LoraRuntime(model, agent)
+
+        def together(rows: Sequence[str | None], tokens: torch.Tensor) -> torch.Tensor:
+            with runtime.use_batch(rows):
+                return model(tokens).logits
+
+        def apart(rows: Sequence[str | None], tokens: torch.Tensor) -> torch.Tensor:
+            logits = []
+            for name, row in zip(rows, tokens, strict=True):
+                with runtime.use(name):
+                    logits.append(model(row[None]).logits)
+            return torch.cat(logits)
+
+        # Long rows keep a CPU busy even one at a time. The last case shows what batching can gain.
+        for what, rows, length, rounds, target in [
+            ("mixed batch of 8, 1 token a row", names, 1, 11, 2),
+            ("mixed batch of 8, 8 tokens a row", names, 8, 11, 2),
+            ("mixed batch of 8, 64 tokens a row", names, 64, 5, None),
+            ("the same without adapters", [None] * _ROWS, 64, 5, None),
+        ]:
+            batch = rows, torch.arange(_ROWS * length).view(_ROWS, length)
+            torch.testing.assert_close(together(*batch), apart(*batch), rtol=0, atol=1e-4)
+            runs = {way.__name__: partial(timed, partial(way, *batch)) for way in (together, apart)}
+            seconds = interleaved(runs, rounds)
+            yield Row(what, "8 separate passes", seconds["together"], seconds["apart"], target)
+
+
+def _small_model() -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=1024,
+        hidden_size=SMALL.hidden,
+        intermediate_size=SMALL.intermediate,
+        num_hidden_layers=SMALL.layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+    )
+    return LlamaForCausalLM(config).eval()

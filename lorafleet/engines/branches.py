@@ -13,6 +13,9 @@ from torch.nn import functional
 from lorafleet.fit.layers import Geometry, Shape
 from lorafleet.manifest import ModuleKind
 
+#: A number, or a tensor of one.
+Scale = float | Tensor
+
 _DYNAMIC_LINEAR = "torch.ao.nn.quantized.dynamic.modules.linear"
 
 
@@ -27,7 +30,7 @@ class Branch(ABC):
     row_axes: int = 0
 
     @abstractmethod
-    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         """The change to the layer's output for the input `x`, computed in `dtype`."""
 
 
@@ -38,7 +41,7 @@ class LinearBranch(Branch):
     def __init__(self, inputs: int, outputs: int) -> None:
         self.geometry = Geometry(inputs, outputs)
 
-    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         device = x.device
         low = functional.linear(_cast(x, device, dtype), _cast(a, device, dtype))
         return functional.linear(low, _cast(b, device, dtype)).mul_(scale)
@@ -65,7 +68,7 @@ class ConvBranch(Branch):
         if type(layer).forward is not plain.forward:
             self.obstacle = "has a forward method of its own, which a side branch cannot follow"
 
-    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         x, a, b = (_cast(tensor, x.device, dtype) for tensor in (x, a, b))
         padding: str | Shape | int = self._padding
         if self._padding_mode != "zeros":
@@ -89,7 +92,7 @@ class EmbeddingBranch(Branch):
         elif type(layer).forward is not nn.Embedding.forward and factor is None:
             self.obstacle = "has a forward method of its own, which a side branch cannot follow"
 
-    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    def delta(self, x: Tensor, a: Tensor, b: Tensor, scale: Scale, dtype: torch.dtype) -> Tensor:
         # Rows first: A is as long as the vocabulary, too much to convert for each call.
         rows = _cast(functional.embedding(x.to(a.device), a.T), x.device, dtype)
         delta = functional.linear(rows, _cast(b, x.device, dtype)).mul_(scale)

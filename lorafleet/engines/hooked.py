@@ -75,13 +75,18 @@ class HookedModel:
             wiring.routing = None
 
     def _applied(self, stack: Sequence[Lease]) -> list[Applied]:
-        fitted = [Applied(one.modules, self._fits.renames(one), one.strength) for one in stack]
-        # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
-        return [applied for applied in fitted if applied.strength]
+        applied = []
+        for lease in stack:
+            renames = self._fits.renames(lease)
+            # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
+            if strength := lease.strength:
+                as_tensor = torch.scalar_tensor(strength, dtype=torch.float64, device="cpu")
+                applied.append(Applied(lease.modules, renames, strength, as_tensor))
+        return applied
 
     def _refuse_experts(self, stack: Sequence[Applied]) -> None:
         # An expert gets tokens from any rows, and their number can equal the rows' by chance.
-        for modules, renames, _ in stack:
+        for modules, renames, *_ in stack:
             if any(renames.get(name, name) in modules for name in self._experts):
                 raise InvalidArgumentError(
                     "an adapter of the batch changes experts, whose inputs are not in the order "

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lorafleet.engines.branches import Branch
+from lorafleet.engines.branches import Branch, Scale
 from lorafleet.engines.diffusers import FUSED_AWAY, can_fuse
 from lorafleet.errors import InvalidArgumentError, ModelMismatchError
 from lorafleet.fit.live import Target
@@ -24,10 +24,12 @@ class Applied(NamedTuple):
     #: Its names for the layers that it spells otherwise than the model does.
     renames: Mapping[str, str]
     strength: float
+    #: The same for compiled code, which would be compiled again for each new float.
+    strength_input: Tensor
 
 
 #: A layer's share of a stack: each adapter's module for it, with the whole scale.
-_Terms = list[tuple[LoraModule, float]]
+_Terms = list[tuple[LoraModule, Scale]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -138,10 +140,11 @@ class _FusionGuard(_Hook):
 
 
 def _terms(stack: Sequence[Applied], name: str) -> _Terms:
-    terms = []
-    for modules, renames, strength in stack:
+    terms: _Terms = []
+    for modules, renames, strength, strength_input in stack:
         if module := modules.get(renames.get(name, name)):
-            terms.append((module, strength * module.scale))
+            factor = strength_input if torch.compiler.is_compiling() else strength
+            terms.append((module, factor * module.scale))
     return terms
 
 

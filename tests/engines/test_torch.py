@@ -265,6 +265,16 @@ def test_model_compiled_afterwards_follows_each_selection(runtime, model):
             torch.testing.assert_close(compiled(X), model(X))
 
 
+def test_new_strength_or_adapter_of_the_same_shape_compiles_nothing_new(runtime, model):
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    for step in range(1, 12):
+        with runtime.use({"name": ["sql", "tone"][step % 2], "scale": step / 10}):
+            torch.testing.assert_close(compiled(X), model(X))
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
 def test_model_compiled_beforehand_is_refused(model, agent, way):
     if way == "wrapped":
