@@ -10,6 +10,8 @@ from lorafleet.routing.values import Copy, RoutedWorker, RoutingUpdate
 
 #: How long a copy is expected on a worker that was sent a request for it, and has not reported it.
 EXPECTATION_SECONDS = 10.0
+#: Only a request makes a worker try a failed load again, so it may be sent one this often.
+RETRY_SECONDS = 30.0
 #: When a registry returns, its agents need this long to find it again.
 RETURN_SECONDS = 10.0
 
@@ -26,6 +28,8 @@ class Member:
         self.last_sent: OrderedDict[str, int] = OrderedDict()
         #: The copies that it has not reported, each with the time until which it is expected.
         self.expected: dict[str, float] = {}
+        #: The digests that it has failed to load, each with the time until which that counts.
+        self.failures: dict[str, float] = {}
         self.used_bytes = self.pinned_bytes = self.pinned_device_bytes = 0
         self.suspended_until = 0.0
         #: Its requests in the window.
@@ -89,7 +93,7 @@ class Members:
             if worker.draining:
                 self._drop(worker.name)
             else:
-                self._report(worker, tick)
+                self._report(worker, tick, now)
         for name in update.removed_workers:
             self._drop(name)
 
@@ -102,6 +106,8 @@ class Members:
                 member.expected[digest] = now + EXPECTATION_SECONDS
             elif digest in member.expected:
                 member.expected[digest] = now + EXPECTATION_SECONDS
+            if digest in member.failures:  # if this try fails too, its report will not change
+                member.failures[digest] = now + RETRY_SECONDS
             if digest in member.last_sent:
                 member.last_sent[digest] = tick
                 member.last_sent.move_to_end(digest)
@@ -119,20 +125,21 @@ class Members:
         while self._absent and self._absent_until <= now:
             self._drop(self._absent.pop())
 
-    def _report(self, worker: RoutedWorker, tick: int) -> None:
+    def _report(self, worker: RoutedWorker, tick: int, now: float) -> None:
         member = self.by_name.get(worker.name)
         if member is None:
             member = self.by_name[worker.name] = Member(worker)
             self._ring = None
-        before, member.worker = member.worker.copies, worker
+        known, member.worker, member.failures = member.failures, worker, {}
         for digest, copy in worker.copies.items():
-            if not copy.failed:
-                member.expected.pop(digest, None)
+            if copy.failed:
+                member.failures[digest] = known.get(digest, now + RETRY_SECONDS)
+            else:
                 self._add(member, digest, copy, tick)
-            elif copy != before.get(digest):  # an old failure says nothing about a retry
+            if not (copy.failed and digest in known):  # an old failure says nothing about a retry
                 member.expected.pop(digest, None)
-        kept = {digest for digest, copy in worker.copies.items() if not copy.failed}
-        self._remove(member, member.copies.keys() - kept - member.expected.keys())
+        held = worker.copies.keys() - member.failures.keys()
+        self._remove(member, member.copies.keys() - held - member.expected.keys())
 
     def _drop(self, name: str) -> None:
         if member := self.by_name.pop(name, None):

@@ -27,9 +27,9 @@ class Needs:
     def are_met_by(self, member: Member) -> bool:
         return self._permits(member) and self._has_room(member) and self._fits_model(member)
 
-    def have_failed_on(self, member: Member) -> bool:
-        copies = member.worker.copies
-        return any(digest in copies and copies[digest].failed for digest in self.wanted)
+    def have_failed_on(self, member: Member, now: float) -> bool:
+        failures = member.failures
+        return bool(failures) and any(failures.get(digest, now) > now for digest in self.wanted)
 
     def refusal(self, members: Collection[Member], pool: str) -> LorafleetError:
         """Why none of them takes the request. The worker that came closest decides."""

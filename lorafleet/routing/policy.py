@@ -59,15 +59,16 @@ class Policy:
         candidates = sample(self._members.around(min(wanted, default=str(self._traffic.tick))))
         for some in holders if len(holders) > 1 else ():
             candidates += least_loaded(some)
+        missing = {member: _missing_bytes(member, wanted) for member in candidates}
+        least = min(missing.values(), default=0)
         burst = self._traffic.expected_burst(wanted)
 
-        def cost(member: Member) -> tuple[int, float]:
-            missing = _missing_bytes(member, wanted)
+        def later_loads(member: Member) -> float:
             room = max(0.0, limit - self._traffic.coming_load(member))
             overflow = _LOADS_PER_OVERFLOW * burst / (burst + room)
-            return missing, overflow + self._eviction_cost(member, missing)
+            return overflow + self._eviction_cost(member, least)
 
-        return min(candidates, key=cost, default=None)
+        return min((m for m in missing if missing[m] == least), key=later_loads, default=None)
 
     def _eviction_cost(self, member: Member, missing: int) -> float:
         """The later loads that this one may cause.

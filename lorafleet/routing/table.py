@@ -98,14 +98,14 @@ class RoutingTable:
             return member.suspended_until <= now and needs.are_met_by(member)
 
         def is_sound(member: Member) -> bool:
-            return is_able(member) and not needs.have_failed_on(member)
+            return is_able(member) and not needs.have_failed_on(member, now)
 
         self._members.expire(now)
         members, wanted = self._members.by_name.values(), needs.wanted
         if not members:
             raise needs.refusal(members, self._pool)
         self._traffic.arrive(wanted, len(members))
-        # Only a request makes a worker try again, so one that has failed is the last resort.
+        # Where it has failed everywhere, a worker can say why, or find that the fault has passed.
         member = self._policy.choose(wanted, is_sound) or self._policy.choose(wanted, is_able)
         if member is None:
             raise needs.refusal(members, self._pool)

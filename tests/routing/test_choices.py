@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lorafleet.errors import LicenseError, ModelMismatchError, NoRoomError, UnavailableError
 from lorafleet.fleet import Tier
 from lorafleet.lease import Selection
-from lorafleet.routing.members import EXPECTATION_SECONDS, RETURN_SECONDS
+from lorafleet.routing.members import EXPECTATION_SECONDS, RETRY_SECONDS, RETURN_SECONDS
 from lorafleet.routing.table import RoutingTable
 from lorafleet.routing.values import Copy, RoutedWorker, RoutingUpdate
 from lorafleet.v1 import routing_pb2 as pb
@@ -136,6 +136,17 @@ def test_version_that_failed_everywhere_is_retried_on_one_worker():
     fleet.report(*workers)
 
     assert len(first + fleet.send("a", 10)) == 1
+
+
+def test_worker_that_failed_gets_one_request_now_and_then_until_it_recovers():
+    fleet = Fleet(worker("x", a=WARM), worker("y", a=FAILED))
+    for probes in (0, 1, 1):
+        assert fleet.send("a", 200)["y"] == probes
+        fleet.now += RETRY_SECONDS
+        fleet.report(worker("y", a=FAILED))
+
+    fleet.report(worker("y", a=WARM))
+    assert fleet.send("a", 200)["y"] >= 50
 
 
 def test_cold_adapter_goes_where_nothing_must_be_evicted():
