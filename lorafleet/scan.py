@@ -5,7 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from lorafleet.discovery import find_weights
-from lorafleet.errors import AccessDeniedError, InvalidArgumentError, SourceNotFoundError
+from lorafleet.errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    SourceNotFoundError,
+    UnusableFileError,
+)
 from lorafleet.formats.config import MAX_CONFIG_SIZE, parse_config
 from lorafleet.formats.dialects import read_adapter, takes_config
 from lorafleet.formats.header import read_header
@@ -13,8 +18,11 @@ from lorafleet.formats.hints import MAX_CARD_SIZE, gather_hints
 from lorafleet.formats.values import read_values
 from lorafleet.hashing import WeightsHasher, content_digest
 from lorafleet.manifest import CARD_FILE, CONFIG_FILE, Manifest
+from lorafleet.sizes import GIB, format_size
 from lorafleet.storage import Location, Scheme, Storage
 from lorafleet.storage.guarded import GuardedStorage
+
+MAX_WEIGHTS_SIZE = 128 * GIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,7 @@ def scan(
     weights = find_weights(guarded, guarded.pin(location))
     hasher = WeightsHasher()
     with guarded.open(weights) as reader:
+        check_weights_size(reader.size)
 
         def read(count: int) -> bytes:
             block = reader.read(count)
@@ -79,6 +88,14 @@ def scan(
         trigger_words=hints.trigger_words,
         warnings=tuple(warnings),
     )
+
+
+def check_weights_size(size: int) -> None:
+    if size > MAX_WEIGHTS_SIZE:
+        raise UnusableFileError(
+            f"the weights file has {size:,} bytes, and the limit is "
+            f"{format_size(MAX_WEIGHTS_SIZE)}; check that it is an adapter, not a full model"
+        )
 
 
 def _read_config(storage: GuardedStorage, folder: Location) -> bytes | None:

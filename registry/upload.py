@@ -9,6 +9,7 @@ from typing import IO
 
 from lorafleet.errors import InvalidArgumentError, NoRoomError, SourceNotFoundError
 from lorafleet.manifest import CARD_FILE, CONFIG_FILE, WEIGHTS_FILE
+from lorafleet.scan import check_weights_size
 from lorafleet.sizes import format_size
 from lorafleet.storage import Listing, Location, Reader, Scheme
 
@@ -24,6 +25,7 @@ class Upload:
     def __init__(self, size: int, config: bytes | None, card: bytes) -> None:
         if size < 0:
             raise InvalidArgumentError(f"weights_size_bytes cannot be negative; got {size}")
+        check_weights_size(size)
         self._size, self._received = size, 0
         with self._needing_room():
             if size > shutil.disk_usage(tempfile.gettempdir()).free:

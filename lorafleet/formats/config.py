@@ -14,7 +14,7 @@ MAX_CONFIG_SIZE = 1024 * 1024
 def parse_config(data: bytes) -> dict[str, Any]:
     """The config of a PEFT or MLX-LM adapter. Those of other tools are refused by name."""
     if len(data) > MAX_CONFIG_SIZE:
-        raise UnusableFileError(f"{CONFIG_FILE} is over the limit of {MAX_CONFIG_SIZE:,} bytes")
+        raise oversized_config(CONFIG_FILE)
     if not data.strip():
         raise UnusableFileError(f"{CONFIG_FILE} is empty; restore the file that the trainer saved")
     if found := impostors.by_content(data):
@@ -47,4 +47,11 @@ def missing_config(writer: str) -> UnusableFileError:
     return UnusableFileError(
         f"there is no {CONFIG_FILE} beside the weights, and {writer} keeps the scale only there; "
         "put it back, or give the training run's `alpha` if this is a plain LoRA"
+    )
+
+
+def oversized_config(what: str) -> UnusableFileError:
+    return UnusableFileError(
+        f"{what} is over the limit of {MAX_CONFIG_SIZE:,} bytes; "
+        "name its modules by their endings, not one by one"
     )

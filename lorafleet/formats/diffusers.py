@@ -7,7 +7,9 @@ from typing import Any
 
 from lorafleet.errors import UnusableFileError
 from lorafleet.formats import lora_config
+from lorafleet.formats.config import MAX_CONFIG_SIZE, oversized_config
 from lorafleet.formats.header import Header
+from lorafleet.formats.name_patterns import matching_deadline
 from lorafleet.formats.pairs import DOWN_UP, LORA_A_B, SCALARS, Pair, Spelling, pair_up
 from lorafleet.formats.reading import Reading, Scale
 from lorafleet.formats.strict_json import parse_object
@@ -58,7 +60,10 @@ def _metadata_number(header: Header, key: str) -> float:
 
 
 def _read_with_metadata(header: Header, alpha: float | None) -> Reading:
-    options = parse_object(header.metadata[METADATA_KEY], f"the header's {METADATA_KEY}")
+    text, what = header.metadata[METADATA_KEY], f"the header's {METADATA_KEY}"
+    if len(text) > MAX_CONFIG_SIZE:
+        raise oversized_config(what)
+    options = parse_object(text, what)
     # A pipeline prefixes each option with its component; a single model prefixes nothing.
     configs: dict[str, dict[str, Any]] = {}
     for key, value in options.items():
@@ -80,9 +85,10 @@ def _scales(
         is_component = first in configs or COMPONENT.fullmatch(first)
         groups.setdefault(first if is_component else "", []).append(pair)
     scales: dict[str, Scale] = {}
+    deadline = matching_deadline()
     for component, group in groups.items():
         if config := configs.get(component) or configs.get(""):
-            scales |= lora_config.scales(config, group, alpha, prefix=component)
+            scales |= lora_config.scales(config, group, alpha, prefix=component, deadline=deadline)
     return scales
 
 

@@ -1,8 +1,10 @@
 """Parses the header of any safetensors file, be it an adapter or a shard of a model."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from lorafleet.errors import UnusableFileError
@@ -11,12 +13,15 @@ from lorafleet.formats.strict_json import parse_object
 from lorafleet.manifest import DTYPE_SIZES, TensorSpec
 from lorafleet.refs import quoted
 
-MAX_HEADER_SIZE = 16 * 1024 * 1024
-MAX_TENSORS = 100_000
+# An adapter on each of Kimi K2's 23,040 experts has 138,240 tensors, in a header of 20 MiB. Much
+# more would not leave a version's manifest within one gRPC message.
+MAX_HEADER_SIZE = 24 * 1024 * 1024
+MAX_TENSORS = 160_000
 MAX_KEY_LENGTH = 512
 
 _LENGTH_SIZE = 8
 _MAX_DIMENSIONS = 8
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DTYPE_BITS = {dtype: 8 * size for dtype, size in DTYPE_SIZES.items()} | {
     "F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "F8_E4M3": 8, "F8_E4M3FNUZ": 8, "F8_E5M2": 8,
     "F8_E5M2FNUZ": 8, "F8_E8M0": 8, "U16": 16, "U32": 32, "U64": 64, "C64": 64,
@@ -58,16 +63,15 @@ def read_header(read: Callable[[int], bytes], file_size: int) -> Header:
         text = "{" + read(length - 1).decode()
     except UnicodeDecodeError:
         raise _damaged("it is not UTF-8") from None
-    return _parse(parse_object(text, "the safetensors header"), size, file_size)
+    return _parse(parse_object(text, "the safetensors header", as_rust=True), size, file_size)
 
 
 def _parse(entries: dict[str, Any], size: int, file_size: int) -> Header:
-    metadata = entries.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise _damaged("its metadata is not a map of strings")
+    metadata = _metadata(entries.pop("__metadata__", None))
     if len(entries) > MAX_TENSORS:
         raise UnusableFileError(
-            f"the file holds {len(entries):,} tensors, and the limit is {MAX_TENSORS:,}"
+            f"the file holds {len(entries):,} tensors, and the limit is {MAX_TENSORS:,}; "
+            "adapt fewer modules"
         )
     tensors = [_tensor(key, entry, size) for key, entry in entries.items()]
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.size_bytes))
@@ -83,19 +87,34 @@ def _parse(entries: dict[str, Any], size: int, file_size: int) -> Header:
     return Header(size, {tensor.key: tensor for tensor in tensors}, metadata)
 
 
+def _metadata(entry: object) -> dict[str, str]:
+    if entry is None:
+        return {}
+    if not isinstance(entry, dict) or not all(map(_is_text, chain(entry, entry.values()))):
+        raise _damaged("its metadata is not a map of strings")
+    return entry
+
+
+def _is_text(value: object) -> bool:
+    # JSON can spell half a character, and engines' parsers refuse the file for it.
+    return isinstance(value, str) and not _SURROGATE.search(value)
+
+
 def _tensor(key: str, entry: object, data_start: int) -> TensorSpec:
     if len(key) > MAX_KEY_LENGTH or not key.isprintable():
         raise _damaged(f"{quoted(key)} is not a printable key of up to {MAX_KEY_LENGTH} characters")
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= _MAX_DIMENSIONS and all(map(_is_count, (*shape, begin, end))):
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
+            len(entry) == 3
+            and len(shape) <= _MAX_DIMENSIONS
+            and all(map(_is_count, (*shape, begin, end)))
+        ):
             if dtype not in _DTYPE_BITS:
                 raise _damaged(f"{quoted(key)} has the unknown dtype {quoted(dtype)}")
             if math.prod(shape) * _DTYPE_BITS[dtype] != 8 * (end - begin):
                 raise _damaged(f"the shape of {quoted(key)} does not match its {end - begin} bytes")
             return TensorSpec(key, dtype, tuple(shape), data_start + begin, end - begin)
-    raise _damaged(f"{quoted(key)} lacks a valid dtype, shape or offsets")
+    raise _damaged(f"{quoted(key)} lacks a valid dtype, shape or offsets, or has more")
 
 
 def _is_count(value: object) -> bool:

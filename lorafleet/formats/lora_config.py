@@ -7,9 +7,9 @@ from typing import Any
 
 from lorafleet.errors import UnusableFileError
 from lorafleet.formats import features
-from lorafleet.formats.name_patterns import NamePatterns
+from lorafleet.formats.name_patterns import NamePatterns, matching_deadline
 from lorafleet.formats.pairs import Pair
-from lorafleet.formats.reading import Scale
+from lorafleet.formats.reading import MAX_SCALE, Scale
 from lorafleet.refs import quoted
 
 # These say how the adapter was trained or which modules it has, and the tensors show the latter.
@@ -55,9 +55,17 @@ def check_options(config: Mapping[str, Any], keys: Collection[str]) -> None:
 
 
 def scales(
-    config: Mapping[str, Any], pairs: Iterable[Pair], alpha: float | None, *, prefix: str = ""
+    config: Mapping[str, Any],
+    pairs: Iterable[Pair],
+    alpha: float | None,
+    *,
+    prefix: str = "",
+    deadline: float | None = None,
 ) -> dict[str, Scale]:
-    """Each module's scale. Patterns are matched against names without `prefix`."""
+    """Each module's scale. Patterns are matched against names without `prefix`.
+
+    The configs of one adapter share a `matching_deadline`.
+    """
     if alpha is None and config.get("lora_alpha") is None:
         raise UnusableFileError(
             "the config has no lora_alpha, so the scale is unknown; add it, or give `alpha`"
@@ -66,7 +74,9 @@ def scales(
     rslora = config.get("use_rslora") or False
     if not isinstance(rslora, bool):
         raise UnusableFileError(f"use_rslora must be true or false; got {shown(rslora)}")
-    ranks, alphas = _patterns(config, "rank_pattern"), _patterns(config, "alpha_pattern")
+    deadline = deadline or matching_deadline()
+    ranks = _patterns(config, "rank_pattern", deadline)
+    alphas = _patterns(config, "alpha_pattern", deadline)
     default_rank = None if config.get("r") is None else number("r", config["r"])
     result = {}
     for pair in pairs:
@@ -83,9 +93,14 @@ def scales(
 
 
 def number(option: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e300:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise UnusableFileError(f"{option} must be a number, without quotes; got {shown(value)}")
+    if not abs(value) < math.inf:
+        raise UnusableFileError(f"{option} must be a finite number; got {shown(value)}")
+    if abs(value) > MAX_SCALE:
         raise UnusableFileError(
-            f"{option} must be a finite number, without quotes; got {shown(value)}"
+            f"{option} is too large: it is {shown(value)}, and fp32 ends near {MAX_SCALE:g}; "
+            "use the value that the adapter was trained with"
         )
     return float(value)
 
@@ -125,9 +140,9 @@ def _initialisation(value: object) -> features.Feature | None:
     return features.LOFTQ if name == "loftq" else features.UNKNOWN_OPTION
 
 
-def _patterns(config: Mapping[str, Any], option: str) -> NamePatterns:
+def _patterns(config: Mapping[str, Any], option: str, deadline: float) -> NamePatterns:
     table = config.get(option) or {}
     if not isinstance(table, dict):
         raise UnusableFileError(f"{option} must map patterns to numbers; got {shown(table)}")
     values = {key: number(f"{option}[{quoted(key)}]", value) for key, value in table.items()}
-    return NamePatterns(option, values)
+    return NamePatterns(option, values, deadline)

@@ -10,7 +10,7 @@ from lorafleet.errors import UnusableFileError
 from lorafleet.refs import quoted
 
 MAX_PATTERN_LENGTH = 1024
-#: For all the matching of one table, in the calling thread's own processor time.
+#: For all the matching of one adapter, in the calling thread's own processor time.
 MAX_SECONDS = 5.0
 
 _MAX_SECONDS_PER_MATCH = 1.0
@@ -19,20 +19,25 @@ _PLAIN = regex.compile(r"[\w.]+")
 _COUNTED_REPEAT = regex.compile(r"\{([0-9]*),?[0-9]*\}")
 # `regex` gives these a meaning that Python's `re`, which PEFT uses, does not; or they could hide a
 # counted repeat, as verbose mode can.
-_NOT_PORTABLE = regex.compile(r"\{|\[:|\(\?(?![:=!]|<[=!])")
+_NOT_PORTABLE = regex.compile(r"\{|\[:|\(\*|\(\?(?![:=!]|<[=!])")
+
+
+def matching_deadline() -> float:
+    return time.thread_time() + MAX_SECONDS
 
 
 class NamePatterns:
     """An ordered table in which the first pattern that matches the end of a name wins."""
 
-    def __init__(self, option: str, values: Mapping[str, float]) -> None:
+    def __init__(self, option: str, values: Mapping[str, float], deadline: float) -> None:
         self._option = option
-        self._deadline = time.thread_time() + MAX_SECONDS
+        self._deadline = deadline
         self._rules = [(key, self._compile(key), value) for key, value in values.items()]
         self._values = values
 
     def first_match(self, name: str, default: float) -> float:
-        self._check_time()
+        if self._rules:
+            self._check_time()
         for key, pattern, value in self._rules:
             if self._matches(key, pattern, name) if pattern else _ends_like(name, key):
                 return value

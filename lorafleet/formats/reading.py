@@ -11,7 +11,7 @@ from lorafleet.formats.pairs import Pair
 from lorafleet.manifest import Layout, ModuleSpec
 from lorafleet.refs import quoted
 
-_MAX_SCALE = 3e38  # Scales are applied in fp32.
+MAX_SCALE = 3e38  # Scales are applied in fp32.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ class Reading:
                     f"{stated.alpha:g} in its metadata; give the intended value as `alpha`"
                 )
         scale = alpha / stated.divisor
-        if not abs(scale) < _MAX_SCALE:
+        if not abs(scale) < MAX_SCALE:
             raise UnusableFileError(f"the scale of {quoted(pair.name)}, {scale:g}, is too large")
         return ModuleSpec(
             pair.name, pair.kind, pair.a.key, pair.b.key, pair.rank, scale, pair.transposed

@@ -1,9 +1,13 @@
 """Works out what was meant by a location that holds nothing."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from heapq import nlargest
+from itertools import takewhile
+from operator import eq
 from urllib.parse import unquote, unquote_plus
 
 from lorafleet.errors import LorafleetError, SourceNotFoundError
@@ -12,6 +16,7 @@ from lorafleet.storage.location import Location
 from lorafleet.storage.uris import unexpanded
 
 _MAX_LEVELS_UP = 4
+_MAX_COMPARED = 20
 
 
 def not_found(storage: GuardedStorage, location: Location) -> SourceNotFoundError:
@@ -50,5 +55,16 @@ def _nearest(storage: GuardedStorage, location: Location, levels: int) -> Locati
         folder = _nearest(storage, location.parent, levels - 1)
         listing = storage.list(folder) if folder else listing
     names = {name.lower(): name for name in listing.files + listing.folders}
-    close = get_close_matches(location.name.lower(), names, n=1, cutoff=0.8)
+    wanted = location.name.lower()
+    close = get_close_matches(wanted, _shortlist(wanted, names), n=1, cutoff=0.8)
     return folder / names[close[0]] if folder and close else None
+
+
+def _shortlist(wanted: str, names: Iterable[str]) -> list[str]:
+    """Those that share most at their two ends. A full comparison is too slow for a large folder."""
+
+    def shared(name: str) -> int:
+        ends = ((name, wanted), (name[::-1], wanted[::-1]))
+        return sum(sum(takewhile(bool, map(eq, *end))) for end in ends)
+
+    return nlargest(_MAX_COMPARED, names, key=shared)

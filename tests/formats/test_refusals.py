@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 import re
 import time
@@ -156,7 +157,7 @@ def test_each_kind_of_bad_weights_file_has_its_own_message(tmp_path, data, words
 
 def test_oversized_header_is_refused_before_it_is_read():
     start = io.BytesIO((2**30).to_bytes(8, "little") + b"{")
-    with pytest.raises(UnusableFileError, match="the limit is 16,777,216"):
+    with pytest.raises(UnusableFileError, match="the limit is 25,165,824"):
         read_header(start.read, 2**31)
 
 
@@ -195,7 +196,10 @@ def test_damaged_header_is_refused_unless_safetensors_reads_the_same(position, b
         ({"peft_type": "LORA", "r": 4}, "no lora_alpha"),
         (CONFIG | {"lora_alpha": "8"}, 'without quotes; got "8"'),
         (CONFIG | {"lora_alpha": float("nan")}, "finite number"),
-        (CONFIG | {"lora_alpha": 10**400}, "finite number"),
+        (CONFIG | {"lora_alpha": 10**400}, "lora_alpha is too large"),
+        (CONFIG | {"lora_alpha": 1e308}, "lora_alpha is too large: it is 1e+308"),
+        (CONFIG | {"alpha_pattern": {"q_proj": -1e308}}, "too large"),
+        (CONFIG | {"alpha_pattern": {"a(*SKIP)": 1}}, "not supported"),
         (CONFIG | {"lora_alpha": 1e60}, "too large"),
         (CONFIG | {"use_rslora": "false"}, "true or false"),
         (CONFIG | {"alpha_pattern": {"(": 1}}, "not a valid regular expression"),
@@ -264,7 +268,7 @@ def test_any_config_is_read_or_refused_without_a_crash(options):
 @given(st.text("ab.", min_size=1, max_size=6), st.text("ab.", min_size=1, max_size=4))
 def test_plain_patterns_match_as_pefts_regular_expression_does(name, key):
     matches = bool(re.match(rf"(.*\.)?({key})$", name))
-    assert NamePatterns("alpha_pattern", {key: 1}).first_match(name, 0) == matches
+    assert NamePatterns("alpha_pattern", {key: 1}, math.inf).first_match(name, 0) == matches
 
 
 def test_pattern_that_backtracks_for_ever_is_cut_short(tmp_path, monkeypatch):
@@ -274,3 +278,27 @@ def test_pattern_that_backtracks_for_ever_is_cut_short(tmp_path, monkeypatch):
     start = time.process_time()
     assert "takes too long" in refusal(tmp_path)
     assert time.process_time() - start < 2
+
+
+ENTRY = b'"dtype": "U8", "shape": [1], "data_offsets": [0, 1]'
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        b'"__metadata__": {"a": "\\ud800"}, "a": {%s}' % ENTRY,
+        b'"__metadata__": {"\\udc00": ""}, "a": {%s}' % ENTRY,
+        b'"__metadata__": false, "a": {%s}' % ENTRY,
+        b'"__metadata__": {}, "__metadata__": {}, "a": {%s}' % ENTRY,
+        b'"a": {%s, "dtype": "U8"}' % ENTRY,
+        b'"a": {%s, "more": NaN}' % ENTRY,
+        b'"a": {%s}' % ENTRY.replace(b"[0", b"[-0"),
+    ],
+)
+def test_header_that_python_reads_and_safetensors_does_not_is_refused(entries):
+    assert header_of(framed(b'{"a-0": {%s}}' % ENTRY, b"\0")).tensors
+    data = framed(b"{%s}" % entries, b"\0")
+    with pytest.raises(SafetensorError):
+        deserialize(data)
+    with pytest.raises(UnusableFileError):
+        header_of(data)
