@@ -10,11 +10,18 @@ _OPERATORS = {"(", ")", "AND", "OR"}
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _EXCEPTION = re.compile(r" WITH [^\s()]+")
 _OR_LATER = re.compile(r"(?<!\+)\+$")
+_GNU_VARIANT = re.compile(r"^((?:[al]?gpl|gfdl)-[0-9.]+)-(?:only|or-later)$", re.IGNORECASE)
 
 
 def license_ids(expression: str) -> set[str]:
-    """The licences that an expression names, as `license_key` spells them."""
-    return {license_key(token) for token in _tokens(expression) if token not in _OPERATORS}
+    """The licences that an expression names, and their families, as `license_key` spells them."""
+    keys = {license_key(token) for token in _tokens(expression) if token not in _OPERATORS}
+    return keys | set(map(family, keys))
+
+
+def family(license_id: str) -> str:
+    """`GPL-3.0` for `GPL-3.0-only` and `GPL-3.0-or-later`. Most licences are their own family."""
+    return _GNU_VARIANT.sub(r"\1", license_id)
 
 
 def license_key(license_id: str) -> str:

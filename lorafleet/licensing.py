@@ -8,7 +8,13 @@ from functools import lru_cache
 from lorafleet.catalog import Version
 from lorafleet.errors import LicenseError
 from lorafleet.fleet import InventoryEntry
-from lorafleet.license_expressions import CUSTOM_PREFIX, is_satisfied, license_ids, license_key
+from lorafleet.license_expressions import (
+    CUSTOM_PREFIX,
+    family,
+    is_satisfied,
+    license_ids,
+    license_key,
+)
 
 #: Stands for the empty licence in filters and corrections.
 UNKNOWN = "unknown"
@@ -96,4 +102,5 @@ def _permits(policy: Policy, expression: str) -> bool:
 
 
 def _matches(key: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(key, license_key(pattern)) for pattern in patterns)
+    spellings = (key, family(key))
+    return any(fnmatchcase(name, license_key(rule)) for rule in patterns for name in spellings)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 
 from lorafleet.errors import InvalidArgumentError
-from lorafleet.license_expressions import CUSTOM_PREFIX, license_ids
+from lorafleet.license_expressions import CUSTOM_PREFIX, family, license_ids
 from lorafleet.licensing import UNKNOWN
 from lorafleet.refs import quoted
 from lorafleet.registry.fields import check_line
@@ -67,11 +67,12 @@ def normalise_found(text: str) -> str:
 
 
 def normalise_id(text: str) -> str:
-    """One licence, for a filter."""
+    """One licence, for a filter or a rule, in which a bare `GPL-3.0` means its whole family."""
     expression = normalise(text) or UNKNOWN
     if " " in expression or "(" in expression:
         raise InvalidArgumentError(f"{quoted(text)} is an expression; name one licence at a time")
-    return expression
+    is_bare = expression.endswith("-only") and "only" not in text.lower()
+    return family(expression) if is_bare else expression
 
 
 def normalise_rule(text: str) -> str:

@@ -8,7 +8,7 @@ from lorafleet.catalog import Version
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.license_expressions import is_satisfied
 from lorafleet.licensing import Policy, Terms
-from lorafleet.registry.license_names import normalise, normalise_found
+from lorafleet.registry.license_names import normalise, normalise_found, normalise_rule
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 
@@ -98,3 +98,25 @@ def test_base_licence_is_judged_too_and_its_location_is_not_told():
     assert "private" not in message
     assert terms.refusal(version("MIT", "unrecorded")) is None
     assert "has no licence" in str(terms.refusal(version("", "free")))
+
+
+@pytest.mark.parametrize(
+    ("rule", "covered"),
+    [
+        ("GPL-3.0", ["GPL-3.0-only", "GPL-3.0-or-later"]),
+        ("gplv3", ["GPL-3.0-only", "GPL-3.0-or-later"]),
+        ("AGPL-3.0", ["AGPL-3.0-or-later"]),
+        ("GPL-3.0-only", ["GPL-3.0-only"]),
+        ("GPL-3.0+", ["GPL-3.0-or-later"]),
+    ],
+)
+def test_bare_gnu_id_covers_both_variants_in_rules_and_filters(rule, covered, client, publish):
+    licenses = ["GPL-3.0-only", "GPL-3.0-or-later", "GPL-2.0-only", "AGPL-3.0-or-later"]
+    rules = (normalise_rule(rule),)
+    assert normalise_rule(rules[0]) == rules[0]
+    denying, allowing = Terms(Policy(deny=rules)), Terms(Policy(allow=rules))
+    assert [each for each in licenses if denying.refusal(version(each))] == covered
+    assert [each for each in licenses if not allowing.refusal(version(each))] == covered
+    for each in licenses:
+        publish(each, license=each)
+    assert [adapter.name for adapter in client.adapters(license=rule)] == covered
