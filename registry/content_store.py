@@ -30,6 +30,15 @@ class ContentStore:
         self._storage = Storage()
         self._ledger = copies.Ledger(database, prefix=str(self.root).rstrip("/") + "/")
 
+    def warn_if_unusable(self) -> None:
+        """Try a write. A failure does not stop the registry, most of which needs no store."""
+        probe = self.root / f"probe-{secrets.token_hex(6)}" / WEIGHTS_FILE
+        try:
+            self._storage.write(probe, 0, [])
+            self._storage.remove(probe.parent, [probe.name])
+        except LorafleetError as error:
+            log.warning("check --store, for push, --copy and hf:// need it to work: %s", error)
+
     def canonical(self, location: Location) -> Location:
         """A link into the store is followed, so that `collect` sees what refers to a copy."""
         real = without_links(location)

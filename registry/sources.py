@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from lorafleet.errors import AccessDeniedError
-from lorafleet.storage import Location, parse_location
-from lorafleet.storage.local import without_links
+from lorafleet.errors import AccessDeniedError, InvalidArgumentError
+from lorafleet.storage import Location, Scheme, Storage, parse_location
+from lorafleet.storage.hub import is_commit
+from lorafleet.storage.local import LocalBackend, without_links
 
 
 class SourceRules:
@@ -17,16 +18,30 @@ class SourceRules:
     def __init__(self, allowed: Sequence[str], loopback_only: bool) -> None:
         self._allowed = [without_links(parse_location(source)) for source in allowed]
         self._loopback_only = loopback_only
+        for source in self._allowed:
+            if source.revision and not is_commit(source.revision):
+                raise InvalidArgumentError(
+                    f"--allow-source {source} names a branch or tag, but the Hub is read at a "
+                    "commit; give all 40 digits of one, or no revision"
+                )
 
     def permit(self, location: Location) -> None:
+        """Asked before a location is touched, so a refusal does not tell what exists there."""
+        self._permit_real(location, without_links(location))
+
+    def storage(self) -> Storage:
+        """It asks again about each local file that it finds: a link can change after `permit`."""
+        return Storage({Scheme.LOCAL: LocalBackend(self._permit_real)} if self._allowed else {})
+
+    def _permit_real(self, asked: Location, real: Location) -> None:
         if self._allowed:
-            real = without_links(location)
             if not any(_covers(allowed, real) for allowed in self._allowed):
                 raise AccessDeniedError(
-                    f"the registry may not read {location}; "
+                    f"the registry may not read {asked}; "
                     "use a source that its --allow-source options name"
+                    + (", with no link that leads elsewhere" if asked.is_local else "")
                 )
-        elif location.is_local and not self._loopback_only:
+        elif asked.is_local and not self._loopback_only:
             raise AccessDeniedError(
                 "this registry listens beyond loopback, so it reads no local path; "
                 "use `lorafleet push` or an s3:// URI, or start it with --allow-source FOLDER"

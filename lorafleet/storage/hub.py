@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from http.client import HTTPException, HTTPMessage, HTTPResponse
-from typing import IO
+from http.client import HTTPException, HTTPResponse
 from urllib.error import HTTPError
-from urllib.parse import quote, urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.parse import quote
+from urllib.request import Request, build_opener
 
 from lorafleet.errors import (
     AccessDeniedError,
@@ -20,6 +19,7 @@ from lorafleet.errors import (
     UnavailableError,
 )
 from lorafleet.storage.backend import Listing, Reader, range_header
+from lorafleet.storage.hub_redirects import HubRedirects
 from lorafleet.storage.location import Location
 
 _TIMEOUT_SECONDS = 15
@@ -33,10 +33,10 @@ class HubBackend:
     def __init__(self) -> None:
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self._token = os.environ.get("HF_TOKEN", "").strip()
-        self._opener = build_opener(_Redirects)
+        self._opener = build_opener(HubRedirects(self._endpoint))
 
     def pin(self, location: Location) -> Location:
-        if _COMMIT.fullmatch(location.revision):
+        if is_commit(location.revision):
             return location
         commit, _ = self._index(location)
         return replace(location, revision=commit)
@@ -74,9 +74,9 @@ class HubBackend:
             body = reply.read(_MAX_INDEX_SIZE)
         try:
             index = json.loads(body)
-            if _COMMIT.fullmatch(index["sha"]):
+            if is_commit(index["sha"]):
                 return index["sha"], tuple(str(file["rfilename"]) for file in index["siblings"])
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             pass
         raise UnavailableError(f"the Hub sent no list of files for {location}; check HF_ENDPOINT")
 
@@ -91,16 +91,8 @@ class HubBackend:
             return reply
 
 
-class _Redirects(HTTPRedirectHandler):
-    """Keeps the token from the other hosts that the Hub sends downloads to."""
-
-    def redirect_request(
-        self, req: Request, fp: IO[bytes], code: int, msg: str, headers: HTTPMessage, newurl: str
-    ) -> Request | None:
-        request = super().redirect_request(req, fp, code, msg, headers, newurl)
-        if request and urlsplit(newurl)[:2] != urlsplit(req.full_url)[:2]:
-            request.remove_header("Authorization")
-        return request
+def is_commit(revision: str) -> bool:
+    return bool(_COMMIT.fullmatch(revision))
 
 
 def _revision(location: Location) -> str:

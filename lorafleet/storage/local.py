@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from lorafleet.errors import (
     AccessDeniedError,
     ConflictError,
+    LorafleetError,
     NoRoomError,
     SourceNotFoundError,
     UnavailableError,
@@ -22,29 +23,30 @@ _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
 
 
 class LocalBackend:
+    def __init__(self, permit: Callable[[Location, Location], None] | None = None) -> None:
+        """`permit` gets what was asked for and where that really is, and raises to refuse it."""
+        self._permit = permit
+
     def pin(self, location: Location) -> Location:
         return location
 
     def size(self, location: Location) -> int:
-        with _translated(location):
-            status = os.stat(str(location))
-        if not stat.S_ISREG(status.st_mode):
-            raise SourceNotFoundError(f"{location} is not a regular file")
-        return status.st_size
+        with self._found(location) as path:
+            return _regular_size(location, path)
 
     def list(self, folder: Location) -> Listing:
         try:
-            with _translated(folder), os.scandir(str(folder)) as entries:
-                names = (entry.name + "/" * os.path.isdir(entry) for entry in entries)
+            with self._found(folder) as path, os.scandir(path) as entries:
+                names = (entry.name + "/" * self._is_folder(folder, entry) for entry in entries)
                 return Listing.of(folder, names)
         except SourceNotFoundError:
             return Listing()
 
     @contextmanager
     def open(self, location: Location, span: range | None) -> Iterator[Reader]:
-        self.size(location)  # Opening a pipe or a device could block for ever.
-        with _translated(location):
-            descriptor = os.open(str(location), os.O_RDONLY | os.O_NONBLOCK)
+        with self._found(location) as path:
+            _regular_size(location, path)  # Opening a pipe or a device could block for ever.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
 
         def receive(count: int) -> bytes:
             with _translated(location):
@@ -84,11 +86,40 @@ class LocalBackend:
         with suppress(OSError):  # it is gone, or holds someone else's file
             os.rmdir(str(folder))
 
+    @contextmanager
+    def _found(self, location: Location) -> Iterator[str]:
+        """A path to the very file that was permitted, whatever links are swapped meanwhile."""
+        with _translated(location):
+            if self._permit is None:
+                yield str(location)
+                return
+            handle = os.open(str(location), os.O_PATH)  # It holds the file without opening it.
+            try:
+                path = f"/proc/self/fd/{handle}"
+                self._permit(location, replace(location, key=os.readlink(path).lstrip("/")))
+                yield path
+            finally:
+                os.close(handle)
+
+    def _is_folder(self, folder: Location, entry: os.DirEntry[str]) -> bool:
+        if not entry.is_symlink():
+            return entry.is_dir()
+        with suppress(LorafleetError), self._found(folder / entry.name) as path:
+            return os.path.isdir(path)
+        return False
+
 
 def without_links(location: Location) -> Location:
     if not location.is_local:
         return location
     return replace(location, key=os.path.realpath(str(location)).lstrip("/"))
+
+
+def _regular_size(location: Location, path: str) -> int:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise SourceNotFoundError(f"{location} is not a regular file")
+    return status.st_size
 
 
 def _sync(path: Path) -> None:

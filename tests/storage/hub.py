@@ -59,6 +59,7 @@ def running_hub(monkeypatch):
     hub = Hub()
     with _serving(hub) as hub.endpoint, _serving(hub) as hub.downloads:
         monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+        monkeypatch.setenv("LORAFLEET_HUB_DOWNLOADS", hub.downloads)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
         yield hub

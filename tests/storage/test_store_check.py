@@ -1,0 +1,27 @@
+"""A store that cannot be written shows when the registry starts."""
+
+import pytest
+
+from tests.support.fleet import RegistryThread
+
+
+def warnings_at_start(database, store, caplog):
+    with RegistryThread(database, store=store):
+        return [record.message for record in caplog.records if "--store" in record.message]
+
+
+@pytest.mark.parametrize(
+    ("store", "words"),
+    [("{tmp}/file/store", "Not a directory"), ("s3://no-such-bucket/a", "does not exist")],
+)
+def test_bad_store_is_reported_at_the_start(registry_database, s3, tmp_path, caplog, store, words):
+    (tmp_path / "file").touch()
+    (warning,) = warnings_at_start(registry_database, store.format(tmp=tmp_path), caplog)
+    assert words in warning
+
+
+def test_good_store_gets_no_warning_and_is_left_empty(registry_database, s3, tmp_path, caplog):
+    for store in (tmp_path / "store", f"s3://{s3.bucket}/store"):
+        assert not warnings_at_start(registry_database, store, caplog)
+    assert not list((tmp_path / "store").iterdir())
+    assert s3.client.list_objects_v2(Bucket=s3.bucket)["KeyCount"] == 0
