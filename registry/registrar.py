@@ -25,7 +25,7 @@ class Registrar:
         self._catalog = catalog
         self._store = store
         self._rules = rules
-        self._storage = Storage()
+        self._storage = rules.storage()
         # Threads of their own, so that large files and slow buckets hold up no other call.
         self._threads = ThreadPoolExecutor(CONCURRENT_REGISTRATIONS, "lorafleet-register")
 

@@ -71,6 +71,7 @@ async def serving(
         stack.callback(database.close)
         store = ContentStore(store_uri, database)
         await _migrate(database)
+        await asyncio.to_thread(store.warn_if_unusable)
         catalog, fleet = CatalogStore(database), FleetStore(database)
         events, licenses = EventStore(database), LicenseStore(database)
         feed = Feed(events)
