@@ -27,6 +27,11 @@ class Engine(ThreadingHTTPServer):
 
 
 class Completions(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(self.path.encode())
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         stack = [] if body["model"] == "base" else [(body["model"], body["lora"].get("scale"))]
@@ -76,6 +81,8 @@ def test_gateway_puts_several_engines_behind_one_endpoint(
             assert reply.headers["x-lorafleet-worker"] == name
             assert json.load(reply) == [[[f"on-{name}", 0.5]], "Bearer key"]
         assert {complete("base").headers["x-lorafleet-worker"] for _ in range(4)} == engines.keys()
+
+        assert send("GET", "/v1/models").read() == b"/v1/models"
 
         streamed = complete("on-left", stream=True)
         assert b"on-left" in streamed.readline()  # while the engine still holds the rest back
