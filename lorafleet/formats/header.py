@@ -104,10 +104,8 @@ def _tensor(key: str, entry: object, data_start: int) -> TensorSpec:
     if len(key) > MAX_KEY_LENGTH or not key.isprintable():
         raise _damaged(f"{quoted(key)} is not a printable key of up to {MAX_KEY_LENGTH} characters")
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if (
-            len(entry) == 3
-            and len(shape) <= _MAX_DIMENSIONS
-            and all(map(_is_count, (*shape, begin, end)))
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end], **more} if (
+            not more and len(shape) <= _MAX_DIMENSIONS and all(map(_is_count, (*shape, begin, end)))
         ):
             if dtype not in _DTYPE_BITS:
                 raise _damaged(f"{quoted(key)} has the unknown dtype {quoted(dtype)}")
