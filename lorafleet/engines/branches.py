@@ -111,6 +111,9 @@ def branch_for(layer: nn.Module) -> Branch | None:
     if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):
         inputs, outputs = layer.get_parameter("weight").shape
         return LinearBranch(inputs, outputs)
+    # PEFT's wrapper, whose own adapter then counts as part of the base model.
+    if hasattr(layer, "lora_A") and (wrapped := layer._modules.get("base_layer")) is not None:
+        return branch_for(wrapped)
     return _quantized_branch(layer)
 
 

@@ -78,6 +78,16 @@ def test_image_matches_load_lora_weights_and_set_adapters(stack, runtime, files,
     torch.testing.assert_close(ours, render(theirs), rtol=0, atol=1e-4)
 
 
+def test_adapter_that_diffusers_loaded_is_part_of_the_base(runtime, shared, files):
+    pipeline = tiny_pipeline()
+    pipeline.load_lora_weights(files["ink"])
+    inked = LoraRuntime(pipeline, shared.agent)
+
+    for stack in ([], ["kohya"]):
+        expected = served(runtime, ["ink", *stack])
+        torch.testing.assert_close(served(inked, stack), expected, rtol=0, atol=1e-4)
+
+
 def test_thousand_random_switches_leave_the_base_and_the_cache_as_they_were(
     runtime, pipeline, shared, files, base
 ):
