@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The environment that holds a real vLLM, for test-engines and bench-engines.
 ENGINES_ENV ?= .tools/engines
+FASTVIDEO ?= .tools/fastvideo
 
 # Where .ci/run puts MinIO, grpcurl, buf and Compose. Programs already on PATH come first.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
@@ -30,7 +31,13 @@ $(ENGINES_ENV)/.installed: scripts/install-test-engines
 	PYTHON=$(PYTHON) scripts/install-test-engines $(ENGINES_ENV)
 	@touch $@
 
-test-engines: install $(ENGINES_ENV)/.installed ## Test against a real vLLM and SGLang's own loader
+# Only what its LoRA code imports: its full requirements would replace torch.
+$(FASTVIDEO)/fastvideo: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $(FASTVIDEO) fastvideo==0.2.1 cloudpickle==3.1.3 \
+		einops==0.8.2 ftfy==6.3.1 imageio==2.39.0 remote-pdb==2.1.0 scipy==1.17.1 wcwidth==0.9.6
+
+test-engines: install $(ENGINES_ENV)/.installed $(FASTVIDEO)/fastvideo ## Test against a real vLLM, and SGLang's and FastVideo's own loaders
+	@PYTHONPATH=$(FASTVIDEO) $(BIN)/python -m pytest tests/engines/real_fastvideo.py
 	@ENGINES_ENV=$(abspath $(ENGINES_ENV)) $(BIN)/python -m pytest tests/real_engines $(ARGS)
 
 lint: install ## Check style, types, import direction, protos and stubs
