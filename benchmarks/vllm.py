@@ -24,9 +24,9 @@ REQUESTS = {
 def main() -> int:
     # Imported here, since some libraries read their settings on import.
     from benchmarks.rig import start_rig
+    from tests.support.engines import Vllm
     from tests.support.language_models import save_adapter, save_with_tokenizer, tiny_llama
     from tests.support.processes import Lorafleet
-    from tests.support.vllm import Vllm
 
     with start_rig() as rig:
         model = tiny_llama()

@@ -13,13 +13,13 @@ class Supported:
 
     def __init__(self, engine: str, oldest: str, newest: str) -> None:
         self.engine = engine
-        self._oldest, self._newest = _release(oldest), _release(newest)
+        self._oldest, self._newest = release(oldest), release(newest)
         span = oldest if oldest == newest else f"{oldest} to {newest}"
         self._advice = f"lorafleet supports {engine} {span}"
 
     def check(self, version: str) -> None:
         """Warn if the installed version is not one of them."""
-        if not self._oldest <= _release(version) <= self._newest:
+        if not self._oldest <= release(version) <= self._newest:
             warnings.warn(
                 f"{self._advice}, and this is {version}; compare an adapter's results with "
                 "its trainer's before you rely on them",
@@ -44,5 +44,6 @@ class Supported:
         return found
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
+    """A version's major and minor numbers."""
     return tuple(map(int, re.findall(r"[0-9]+", version)[:2]))

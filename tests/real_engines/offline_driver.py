@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -49,10 +48,6 @@ def blocking(job, agent):
                 outcomes.append({"error": str(error)})
     left = list(llm.llm_engine.list_loras())
     compare(llm, job["socket"], "w10 w11", job["requests"][:1])
-
-    ignored = shutil.ignore_patterns("*.safetensors")
-    shutil.copytree(job["model"], job["sharded"], ignore=ignored)
-    llm.llm_engine.engine_core.save_sharded_state(path=job["sharded"])
     return {"outcomes": outcomes, "left": left}
 
 
@@ -68,7 +63,9 @@ async def concurrent(job, agent):
 
     try:
         async with AsyncAdapters(engine, agent) as adapters:
-            outcomes = await asyncio.gather(*(ask(*item) for item in enumerate(job["requests"])))
+            outcomes = []
+            for batch in job["batches"]:
+                outcomes += await asyncio.gather(*(ask(*item) for item in enumerate(batch)))
         return {"outcomes": outcomes, "left": list(await engine.list_loras())}
     finally:
         engine.shutdown()

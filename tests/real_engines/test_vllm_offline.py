@@ -1,13 +1,16 @@
-"""vLLM's engine classes, and a server on the sharded checkpoint that one of them saves."""
+"""vLLM's engine classes, and a server on a sharded checkpoint."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
+from tests.support.engines import START_SECONDS, EngineProcess, Vllm, distance, engines_program
 from tests.support.language_models import peft_logprobs, save_with_tokenizer
-from tests.support.vllm import START_SECONDS, EngineProcess, Vllm, distance, engines_program
 
 pytestmark = pytest.mark.timeout(2 * START_SECONDS)
 
@@ -31,9 +34,9 @@ def cases(fleet, llama):
         ("first:1", peft(first)),
         ("second", peft(second)),
         ({"name": "second", "scale": 0.5}, peft(second, 0.5)),
+        ("first", peft(first)),
         ({"name": "first", "scale": 0}, peft()),
         (None, peft()),
-        ("first", peft(first)),
     ]
 
 
@@ -51,8 +54,7 @@ def drive(fleet, mode, **job):
 def offline(fleet, llama, base, cases):
     fleet.publish("untargeted", llama, target_modules=["q_proj", "o_proj"])
     requests = [request for request, _ in cases] + ["untargeted"]
-    sharded = str(fleet.folder / "sharded")
-    return drive(fleet, "LLM", model=str(base), requests=requests, sharded=sharded)
+    return drive(fleet, "LLM", model=str(base), requests=requests)
 
 
 def assert_equals_peft(outcomes, cases):
@@ -64,7 +66,7 @@ def assert_equals_peft(outcomes, cases):
 
 def test_llm_equals_peft_and_keeps_nothing_once_closed(fleet, offline, cases):
     assert_equals_peft(offline["outcomes"][:-1], cases)
-    assert offline["outcomes"][0]["id"] != offline["outcomes"][-2]["id"], "it had to make room"
+    assert offline["outcomes"][0]["id"] != offline["outcomes"][4]["id"], "it had to make room"
     assert offline["left"] == fleet.engine_folders() == []
 
 
@@ -78,16 +80,31 @@ def test_example_runs(offline):
 
 def test_async_engine_equals_peft_for_concurrent_requests(fleet, base, cases):
     uri = fleet.bucket.upload(base, "base")
-    found = drive(fleet, "AsyncLLM", model=uri, requests=[request for request, _ in cases])
+    requests = [request for request, _ in cases]
+    # Those for the base go apart, for the fault of this vLLM's that the warning names.
+    found = drive(fleet, "AsyncLLM", model=uri, batches=[requests[:-2], requests[-2:]])
+    assert "can apply an adapter to base requests" in found["log"]
     assert_equals_peft(found["outcomes"], cases)
     assert found["left"] == fleet.engine_folders() == []
 
 
-@pytest.mark.usefixtures("offline")
-def test_server_works_beside_a_sharded_base_from_s3(fleet, cases):
-    uri = fleet.bucket.upload(fleet.folder / "sharded", "sharded")
-    options = ["--load-format", "runai_streamer_sharded"]
+def save_sharded(base, folder):
+    """As `save_sharded_state` would on a GPU. On a CPU it leaves the packed layers out."""
+    shutil.copytree(base, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(base / "model.safetensors")
+    stacks = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+    for stack, parts in stacks.items():
+        for key in [key for key in tensors if parts[0] in key]:
+            stacked = torch.cat([tensors.pop(key.replace(parts[0], part)) for part in parts])
+            tensors[key.replace(parts[0], stack)] = stacked
+    save_file(tensors, folder / "model-rank-0-part-0.safetensors")
+    return folder
+
+
+def test_two_api_servers_work_beside_a_sharded_base_from_s3(fleet, base, cases):
+    uri = fleet.bucket.upload(save_sharded(base, fleet.folder / "sharded"), "sharded")
+    options = ["--load-format", "runai_streamer_sharded", "--api-server-count", "2"]
     with Vllm(uri, fleet.socket, *options, log=fleet.folder / "vllm.log") as vllm:
         vllm.wait_ready()
-        for request, expected in cases:
+        for request, expected in cases * 4:
             assert distance(vllm.complete("base", TOKENS, lora=request), expected) < EXACT

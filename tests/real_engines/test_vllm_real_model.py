@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.engines import START_SECONDS, Vllm, distance
 from tests.support.language_models import RECIPES, peft_logprobs
-from tests.support.vllm import START_SECONDS, Vllm, distance
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,6 +12,7 @@ from transformers import LlamaModel
 
 from lorafleet import AgentClient
 from lorafleet.errors import NoRoomError
+from tests.support.engines import API_KEY, ROOT, START_SECONDS, Vllm, distance, engines_program
 from tests.support.language_models import (
     RECIPES,
     peft_logprobs,
@@ -21,7 +22,6 @@ from tests.support.language_models import (
 )
 from tests.support.leases import WEIGHTS, weights_files
 from tests.support.processes import Process
-from tests.support.vllm import API_KEY, ROOT, START_SECONDS, Vllm, distance, engines_program
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(START_SECONDS + 300)

@@ -50,9 +50,12 @@ class Folders:
         weights = lease.path / WEIGHTS_FILE
         if export.derived:
             weights = lease.derive(export.derived, timeout=self._timeout)
-        folder = self._own_root(lease) / name
         try:
-            folder.mkdir(parents=True)
+            folder = self._own_root(lease) / name
+        except OSError as error:
+            raise _unreadable(adapter, error) from error
+        try:
+            folder.mkdir()
             _link_or_copy(weights, folder / WEIGHTS_FILE)
             (folder / CONFIG_FILE).write_text(json.dumps(export.config(lease.strength)))
         except OSError as error:
@@ -65,14 +68,18 @@ class Folders:
 
     def close(self) -> None:
         with self._lock:
-            if self._root is not None and self._descriptor is not None:
-                self.remove(self._root)
-                os.close(self._descriptor)
-            self._root = self._descriptor = None
+            self._release()
+
+    def _release(self) -> None:
+        if self._root is not None and self._descriptor is not None:
+            self.remove(self._root)
+            os.close(self._descriptor)
+        self._root = self._descriptor = None
 
     def _own_root(self, lease: Lease) -> Path:
         with self._lock:
-            if self._root is None:
+            if self._root is None or not self._root.is_dir():
+                self._release()
                 # Beside the agents' folders, since a link cannot leave its mount.
                 host_dir = lease.path.parents[2]
                 parent = host_dir if os.access(host_dir, os.W_OK) else Path(tempfile.gettempdir())

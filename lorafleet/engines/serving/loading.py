@@ -16,7 +16,7 @@ from lorafleet.engines.serving.folders import Folders
 from lorafleet.engines.serving.roster import Roster, engine_name
 from lorafleet.errors import InvalidArgumentError, ModelMismatchError, UnavailableError
 from lorafleet.lease import Lease, Selection
-from lorafleet.manifest import Layout
+from lorafleet.manifest import WEIGHTS_FILE, Layout
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +110,8 @@ class Loader(Generic[Handle]):
 
     async def _loaded(self, name: str, lease: Lease) -> Handle:
         entries = self._roster.entries
+        if name in entries and _has_lost_its_folder(entries[name]):
+            self._start_unload(name, entries.pop(name))
         if name not in entries:
             entries[name] = asyncio.create_task(self._load(name, lease, self._unloading.get(name)))
         loading = entries[name]
@@ -150,3 +152,9 @@ class Loader(Generic[Handle]):
         finally:
             if self._unloading.get(name) is asyncio.current_task():
                 del self._unloading[name]
+
+
+def _has_lost_its_folder(loading: asyncio.Task[tuple[Handle, Path]]) -> bool:
+    """As when systemd empties /dev/shm at a logout."""
+    is_loaded = loading.done() and not loading.exception()
+    return is_loaded and not (loading.result()[1] / WEIGHTS_FILE).exists()

@@ -31,7 +31,7 @@ class ServedModel:
         self,
         modules: Sequence[ModuleShape],
         adapter: str,
-        obstacle: Callable[[str], str | None],
+        obstacle: Callable[[ModuleShape], str | None],
         left_to_engine: Callable[[str], object] = lambda name: False,
     ) -> None:
         """Raise `ModelMismatchError`. `obstacle` says why the engine cannot adapt a module."""
@@ -45,7 +45,7 @@ class ServedModel:
             known = [module for module in modules if not left_to_engine(module.name)]
             self._matcher.match(known, "peft", adapter)
         for module in modules:
-            why = "is a convolution" if module.kind is ModuleKind.CONV else obstacle(module.name)
+            why = "is a convolution" if module.kind is ModuleKind.CONV else obstacle(module)
             if why:
                 raise ModelMismatchError(
                     f"{self._engine} cannot apply all of {adapter}: {quoted(module.name)} {why}. "

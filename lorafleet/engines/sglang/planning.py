@@ -47,5 +47,5 @@ def plan(model: ServedModel, layout: Layout, adapter: str) -> Export:
     return plan_export(layout, blanks)
 
 
-def _obstacle(module: str) -> str | None:
-    return None if _KEPT.search(module) else "is neither in a decoder layer nor an embedding"
+def _obstacle(module: ModuleShape) -> str | None:
+    return None if _KEPT.search(module.name) else "is neither in a decoder layer nor an embedding"

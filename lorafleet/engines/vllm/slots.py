@@ -2,18 +2,19 @@
 
 import asyncio
 import re
+import warnings
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lorafleet.engines.compatibility import Supported
+from lorafleet.engines.compatibility import Supported, release
 from lorafleet.engines.serving.export import Export, plan_export
 from lorafleet.engines.serving.loading import rejection
 from lorafleet.engines.serving.served_model import ServedModel, read_architecture
 from lorafleet.errors import PreconditionError, UnavailableError
-from lorafleet.fit.matching import module_shapes
-from lorafleet.manifest import Layout
+from lorafleet.fit.matching import ModuleShape, module_shapes
+from lorafleet.manifest import Layout, ModuleKind
 
 VLLM = Supported("vLLM", "0.32", "0.35")
 
@@ -36,8 +37,14 @@ class Engine:
     """What is the same for vLLM's `LLMEngine` and its `AsyncLLM`."""
 
     def __init__(self, engine: Any) -> None:
-        VLLM.check(VLLM.hook("vllm", "__version__"))
+        VLLM.check(version := VLLM.hook("vllm", "__version__"))
         config = VLLM.hook(engine, "vllm_config")
+        if release(version) < (0, 35) and VLLM.hook(config, "device_config.device_type") == "cpu":
+            warnings.warn(
+                f"on a CPU, vLLM {version} can apply an adapter to base requests in its batch; "
+                "use vLLM 0.35, or never send both kinds at once",
+                stacklevel=2,
+            )
         if (lora := VLLM.hook(config, "lora_config")) is None:
             raise PreconditionError(
                 "vLLM was started without LoRA; add --enable-lora, or enable_lora=True"
@@ -50,6 +57,8 @@ class Engine:
         rank = max(0, VLLM.hook(config, "parallel_config._api_process_rank"))
         self._ids = _IDS[rank :: VLLM.hook(config, "parallel_config._api_process_count")]
         self._targets = VLLM.hook(lora, "target_modules")
+        # Before this option, they were always on. Without it, vLLM only logs that it drops them.
+        self._adapts_embeddings = getattr(lora, "enable_embedding_modules", True)
         self.capacity: int = VLLM.hook(lora, "max_cpu_loras")
         self.max_rank: int | None = VLLM.hook(lora, "max_lora_rank")
         architecture = read_architecture(
@@ -73,11 +82,15 @@ class Engine:
         number = self._ids[next(_loads) % len(self._ids)]
         return self._new_request(lora_name=name, lora_int_id=number, lora_path=str(folder))
 
-    def _obstacle(self, module: str) -> str | None:
-        leaf = "experts" if _EXPERT.search(module) else module.rpartition(".")[2]
-        if self._targets is None or {module, leaf, _PACKED_INTO.get(leaf)} & set(self._targets):
-            return None
-        return "is not among this server's --lora-target-modules"
+    def _obstacle(self, module: ModuleShape) -> str | None:
+        leaf = "experts" if _EXPERT.search(module.name) else module.name.rpartition(".")[2]
+        if self._targets is not None:
+            is_target = {module.name, leaf, _PACKED_INTO.get(leaf)} & set(self._targets)
+            return None if is_target else "is not among this server's --lora-target-modules"
+        is_embedding = module.kind is ModuleKind.EMBEDDING or leaf == "lm_head"
+        if is_embedding and not self._adapts_embeddings:
+            return "is an embedding or a head, and this server's enable_embedding_modules is off"
+        return None
 
 
 class BlockingSlots(Engine):

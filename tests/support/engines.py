@@ -1,4 +1,4 @@
-"""A real vLLM on the CPU, from the environment that `scripts/install-test-engines` builds."""
+"""Real engines on the CPU, from the environment that `scripts/install-test-engines` builds."""
 
 import json
 import os
@@ -62,15 +62,11 @@ class Reply:
         return json.loads(self.text)
 
 
-class Vllm(EngineProcess):
-    """`vllm serve` with the middleware. It answers after `wait_ready`."""
+class EngineServer(EngineProcess):
+    """It answers on `port` after `wait_ready`."""
 
-    def __init__(self, model, socket, *options, log, env=None):
-        self.port = free_port()
-        command = [engines_program("vllm"), "serve", model, "--port", self.port, *_OPTIONS.split()]
-        super().__init__(
-            [*command, *options], log, {"LORAFLEET_SOCKET": str(socket), **(env or {})}
-        )
+    port: int
+    health_route = "/health"
 
     def wait_ready(self):
         self.wait_until(self.is_healthy, START_SECONDS)
@@ -78,7 +74,7 @@ class Vllm(EngineProcess):
 
     def is_healthy(self):
         try:
-            return self.call("/health").status == 200
+            return self.call(self.health_route).status == 200
         except OSError:
             return False
 
@@ -96,6 +92,17 @@ class Vllm(EngineProcess):
         with closing(self.send(route, body, **options)) as connection:
             response = connection.getresponse()
             return Reply(response.status, response.headers, response.read().decode())
+
+
+class Vllm(EngineServer):
+    """`vllm serve` with the middleware."""
+
+    def __init__(self, model, socket, *options, log, env=None):
+        self.port = free_port()
+        command = [engines_program("vllm"), "serve", model, "--port", self.port, *_OPTIONS.split()]
+        super().__init__(
+            [*command, *options], log, {"LORAFLEET_SOCKET": str(socket), **(env or {})}
+        )
 
     def complete(self, model, tokens, **fields) -> Reply:
         """One token, with the likeliest five."""

@@ -1,0 +1,167 @@
+"""What vLLM and SGLang are given to read, and what they are never given."""
+
+import errno
+import json
+import os
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from lorafleet.engines.serving.export import plan_export
+from lorafleet.engines.serving.folders import Folders
+from lorafleet.engines.serving.served_model import ServedModel, read_architecture
+from lorafleet.engines.sglang.planning import plan as plan_for_sglang
+from lorafleet.errors import ModelMismatchError, UnavailableError
+from lorafleet.fit.matching import ModuleShape
+from lorafleet.manifest import ModuleKind
+from tests.support.language_models import RECIPES, peft_logprobs, save_adapter, tiny_llama
+from tests.support.leases import WEIGHTS
+
+CONFIG = "adapter_config.json"
+TOKENS = [10, 11, 12]
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny_llama()
+
+
+@pytest.fixture(scope="module")
+def for_sglang(llama):
+    layers = read_architecture(llama.config, text_only=False, pooling=False)
+    return partial(plan_for_sglang, ServedModel("SGLang", 8, layers))
+
+
+@pytest.fixture
+def new_folders():
+    made = []
+
+    def new(plan=lambda layout, adapter: plan_export(layout)):
+        made.append(Folders(plan, timeout=30))
+        return made[-1]
+
+    yield new
+    for folders in made:
+        folders.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "is_linked"),
+    [
+        (RECIPES["plain"], True),
+        (RECIPES["rslora"], True),
+        (RECIPES["patterns"], False),
+        (RECIPES["embeddings"], False),
+        ({"alpha_pattern": {"q_proj": 0}}, False),
+        ({"target_modules": ["v_proj", "up_proj"]}, False),
+        ({"target_modules": ["k_proj"]}, False),
+    ],
+)
+def test_folder_of_one_rank_and_scale_gives_pefts_result(
+    agent, client, llama, for_sglang, new_folders, tmp_path, options, is_linked
+):
+    saved = save_adapter(llama, tmp_path / "saved", seed=1, **options)
+    client.register("a", saved)
+    folders = new_folders(for_sglang)
+    with agent.acquire("a", 0.3) as weak, agent.acquire("a", 1.5) as strong:
+        folder, other = folders.make("weak", weak), folders.make("strong", strong)
+        assert (folder / WEIGHTS).samefile(weak.path / WEIGHTS) == is_linked
+    assert (folder / WEIGHTS).samefile(other / WEIGHTS), "strengths share their weights"
+    config = json.loads((folder / CONFIG).read_text())
+    assert config.keys() == {"peft_type", "r", "lora_alpha", "target_modules", "bias"}
+    leaves = {name.rpartition(".")[2] for name in config["target_modules"]}
+    assert {"q_proj", "v_proj"} <= leaves
+    assert "up_proj" not in leaves or "gate_proj" in leaves
+    expected = peft_logprobs(llama, TOKENS, saved, 0.3)
+    torch.testing.assert_close(peft_logprobs(llama, TOKENS, folder), expected)
+
+
+def test_mlx_adapter_is_turned_into_pefts_form(agent, client, new_folders, tmp_path):
+    a, b = torch.randn(6, 2), torch.randn(2, 5)
+    (source := tmp_path / "mlx").mkdir()
+    save_file({"layers.0.p.lora_a": a, "layers.0.p.lora_b": b}, source / "adapters.safetensors")
+    (source / CONFIG).write_text(json.dumps({"lora_parameters": {"rank": 2, "scale": 20}}))
+    client.register("a", source)
+    with agent.acquire("a", 0.5) as lease:
+        folder = new_folders().make("a", lease)
+    tensors = load_file(folder / WEIGHTS)
+    assert torch.equal(tensors["base_model.model.layers.0.p.lora_A.weight"], a.T)
+    assert torch.equal(tensors["base_model.model.layers.0.p.lora_B.weight"], b.T)
+    assert json.loads((folder / CONFIG).read_text())["lora_alpha"] == 0.5 * 20 * 2
+
+
+def test_sglang_refuses_a_query_whose_smaller_value_cannot_be_added(
+    agent, client, llama, for_sglang, tmp_path
+):
+    client.register("a", save_adapter(llama, tmp_path / "a", seed=1, target_modules=["q_proj"]))
+    with agent.acquire("a") as lease, pytest.raises(ModelMismatchError, match="with both"):
+        for_sglang(lease.layout, "a:1")
+
+
+def check(layers, name, width):
+    module = ModuleShape(name, ModuleKind.LINEAR, (4, width), (width, 4))
+    ServedModel("vLLM", 8, layers).check([module], "a:1", lambda _: None)
+
+
+def test_vision_tower_is_refused_where_only_text_is_adapted(llama):
+    vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        text_config=llama.config,
+        architectures=["LlavaForConditionalGeneration"],
+    )
+    tower = "model.vision_tower.encoder.layers.0.self_attn.q_proj"
+    layers = read_architecture(config, text_only=True, pooling=False)
+    check(layers, "language_model.model.layers.0.self_attn.q_proj", 128)
+    with pytest.raises(ModelMismatchError, match="outside the language model"):
+        check(layers, tower, 8)
+    check(read_architecture(config, text_only=False, pooling=False), tower, 8)
+
+
+def test_bare_models_names_fit_only_a_pooling_engine(llama):
+    read = partial(read_architecture, llama.config, text_only=False)
+    check(read(pooling=True), "layers.0.self_attn.q_proj", 128)
+    with pytest.raises(ModelMismatchError, match="is not in the model"):
+        check(read(pooling=False), "layers.0.self_attn.q_proj", 128)
+
+
+def test_model_that_transformers_lacks_is_served_with_a_warning(caplog):
+    config = transformers.LlamaConfig(architectures=["HouseModel"])
+    assert read_architecture(config, text_only=False, pooling=False) is None
+    assert "--base-model" in caplog.text
+
+
+def test_dead_engines_folders_are_removed_and_a_live_ones_kept(
+    agent, publish, new_folders, host_dir
+):
+    publish("a")
+    with agent.acquire("a") as lease:
+        live = new_folders().make("a", lease)
+        (dead := host_dir / "lorafleet-engine-dead" / "a").mkdir(parents=True)
+        new_folders().make("a", lease)
+    assert (live / WEIGHTS).exists()
+    assert not dead.parent.exists()
+
+
+def test_weights_are_copied_where_they_cannot_be_linked(agent, publish, new_folders, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    publish("a")
+    with agent.acquire("a") as lease:
+        monkeypatch.setattr(os, "link", refuse)
+        folder = new_folders().make("a", lease)
+        assert (folder / WEIGHTS).read_bytes() == (lease.path / WEIGHTS).read_bytes()
+
+
+def test_files_that_vanish_are_an_error_without_a_path(agent, publish, new_folders, host_dir):
+    publish("a")
+    with agent.acquire("a") as lease:
+        (lease.path / WEIGHTS).unlink()
+        with pytest.raises(UnavailableError) as raised:
+            new_folders().make("a", lease)
+    assert str(host_dir) not in str(raised.value)
+    assert not list(host_dir.glob("lorafleet-engine-*/*"))

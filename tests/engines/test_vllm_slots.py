@@ -1,0 +1,83 @@
+"""What a real vLLM on a CPU cannot show: another version's options, and faults on cue."""
+
+import asyncio
+import sys
+from pathlib import Path
+from types import SimpleNamespace as Fields
+from unittest.mock import AsyncMock
+
+import pytest
+
+from lorafleet.engines.vllm.slots import AsyncSlots
+from lorafleet.errors import ModelMismatchError, PreconditionError, UnavailableError
+from tests.support.language_models import RECIPES, save_adapter, tiny_llama
+
+FOLDER = Path("/dev/shm/engine/abc+1.0")
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """An `AsyncLLM` with the options of vLLM 0.35."""
+    monkeypatch.setitem(sys.modules, "vllm", Fields(__version__="0.35.0"))
+    monkeypatch.setitem(sys.modules, "vllm.lora.request", Fields(LoRARequest=Fields))
+    lora = Fields(
+        target_modules=None, max_cpu_loras=2, max_lora_rank=8, enable_embedding_modules=False
+    )
+    config = Fields(
+        lora_config=lora,
+        parallel_config=Fields(_api_process_rank=0, _api_process_count=1),
+        model_config=Fields(
+            hf_config=tiny_llama().config, is_multimodal_model=False, runner_type="generate"
+        ),
+    )
+    return Fields(
+        vllm_config=config,
+        add_lora=AsyncMock(),
+        remove_lora=AsyncMock(),
+        output_processor=Fields(request_states={}),
+        errored=False,
+    )
+
+
+def test_embeddings_are_refused_where_vllm_would_drop_them(engine, agent, client, tmp_path):
+    client.register("a", save_adapter(tiny_llama(), tmp_path / "a", 1, **RECIPES["embeddings"]))
+    with agent.acquire("a") as lease:
+        with pytest.raises(ModelMismatchError, match="enable_embedding_modules is off"):
+            AsyncSlots(engine).plan(lease.layout, "a:1")
+        engine.vllm_config.lora_config.enable_embedding_modules = True
+        assert "lm_head" in AsyncSlots(engine).plan(lease.layout, "a:1").modules
+
+
+def test_adapter_stays_until_an_aborted_request_has_left_the_engine(engine):
+    async def scenario():
+        slots = AsyncSlots(engine)
+        request = await slots.load(FOLDER.name, FOLDER, "a:1")
+        engine.output_processor.request_states["aborted"] = Fields(lora_name=FOLDER.name)
+        unloading = asyncio.create_task(slots.unload(request))
+        await asyncio.sleep(0)
+        engine.remove_lora.assert_not_called()
+        engine.output_processor.request_states.clear()
+        await unloading
+        engine.remove_lora.assert_awaited_once_with(request.lora_int_id)
+
+    asyncio.run(scenario())
+
+
+def test_failed_load_is_removed_and_blames_the_adapter_only_if_the_engine_lives(engine):
+    engine.add_lora.side_effect = ValueError(f"While loading {FOLDER}, expected more")
+    with pytest.raises(ModelMismatchError, match="vLLM cannot load a:1: While loading a:1, exp"):
+        asyncio.run(AsyncSlots(engine).load(FOLDER.name, FOLDER, "a:1"))
+    engine.remove_lora.assert_awaited_once()
+    engine.errored = True
+    with pytest.raises(UnavailableError, match="has stopped"):
+        asyncio.run(AsyncSlots(engine).load(FOLDER.name, FOLDER, "a:1"))
+
+
+def test_engine_without_lora_or_of_another_version_is_reported(engine):
+    engine.vllm_config.lora_config = None
+    sys.modules["vllm"].__version__ = "0.36.0"
+    with (
+        pytest.warns(UserWarning, match="supports vLLM 0.32 to 0.35"),
+        pytest.raises(PreconditionError, match="add --enable-lora"),
+    ):
+        AsyncSlots(engine)
