@@ -211,7 +211,8 @@ async def test_lease_is_held_to_the_end_and_a_waiting_client_may_leave(
 async def test_engine_keeps_its_capacity_and_folders_outlive_eviction(
     gate_on, engine, start_agent, publish, host_dir
 ):
-    room = slots(1, [publish(name) for name in "abcd"][0])
+    versions = [publish(name) for name in "abcd"]
+    room = slots(1, versions[0])
     gate = gate_on(start_agent(device_memory=room, host_memory=room))
     for name in "abcd":
         assert (await Call(gate, {"model": name}))[0] == 200

@@ -42,7 +42,7 @@ def engine(monkeypatch):
 def test_embeddings_are_refused_where_vllm_would_drop_them(engine, agent, client, tmp_path):
     client.register("a", save_adapter(tiny_llama(), tmp_path / "a", 1, **RECIPES["embeddings"]))
     with agent.acquire("a") as lease:
-        with pytest.raises(ModelMismatchError, match="enable_embedding_modules is off"):
+        with pytest.raises(ModelMismatchError, match="needs --enable-lora-embedding-modules"):
             AsyncSlots(engine).plan(lease.layout, "a:1")
         engine.vllm_config.lora_config.enable_embedding_modules = True
         assert "lm_head" in AsyncSlots(engine).plan(lease.layout, "a:1").modules

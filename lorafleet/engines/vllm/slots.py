@@ -89,7 +89,7 @@ class Engine:
             return None if is_target else "is not among this server's --lora-target-modules"
         is_embedding = module.kind is ModuleKind.EMBEDDING or leaf == "lm_head"
         if is_embedding and not self._adapts_embeddings:
-            return "is an embedding or a head, and this server's enable_embedding_modules is off"
+            return "needs --enable-lora-embedding-modules, which this server lacks"
         return None
 
 
