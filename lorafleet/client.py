@@ -3,6 +3,7 @@
 import getpass
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 from urllib.parse import quote
 
@@ -10,6 +11,7 @@ import grpc
 from google.protobuf.field_mask_pb2 import FieldMask
 
 from lorafleet.catalog import (
+    NO_ALIAS_MOVED,
     Adapter,
     Correction,
     Event,
@@ -19,14 +21,22 @@ from lorafleet.catalog import (
     StoredCopy,
     Version,
 )
-from lorafleet.errors import InvalidArgumentError
+from lorafleet.errors import (
+    DeadlineError,
+    InvalidArgumentError,
+    LorafleetError,
+    NotFoundError,
+    UnmetError,
+)
+from lorafleet.explanations import DEFAULT_WAIT, Explanation, Progress
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.licensing import Impact, Licensing
-from lorafleet.refs import LATEST
+from lorafleet.refs import LATEST, parse_ref
 from lorafleet.strength import as_number
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
+from lorafleet.waiting import OnProgress, check_wait, wait_for, with_reasons
 from lorafleet.wire.catalog import (
     decode_adapter,
     decode_event,
@@ -36,6 +46,7 @@ from lorafleet.wire.catalog import (
 )
 from lorafleet.wire.channels import USER_HEADER, registry_addresses
 from lorafleet.wire.errors import decode_error
+from lorafleet.wire.explanations import decode_explanation, decode_progress
 from lorafleet.wire.failover import FailoverChannel, give_request_id
 from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
 from lorafleet.wire.licensing import decode_policy
@@ -90,15 +101,21 @@ class Client:
         uri: str | os.PathLike[str],
         *,
         copy: bool = False,
+        warm: bool = False,
+        timeout: float = DEFAULT_WAIT,
+        on_progress: OnProgress | None = None,
         **options: Unpack[RegistrationOptions],
     ) -> Registration:
         """Record the files at `uri` as the adapter's next version, unless it has them already.
 
         With `copy`, and from the Hub, the version is served from a copy in the registry's store.
+        With `warm`, the version is staged, and then `latest` moves to it as in `set_alias`.
         """
         request = pb.RegisterAdapterRequest(name=name, uri=absolute_uri(uri), copy=copy, **options)
-        timeout = max(self._timeout, _STORAGE_TIMEOUT)
-        return _registration(self._call(self._stub.RegisterAdapter, request, timeout))
+        rolls_out = _stage_if_warm(request, warm, timeout)
+        patience = max(self._timeout, _STORAGE_TIMEOUT)
+        done = _registration(self._call(self._stub.RegisterAdapter, request, patience))
+        return self._warm_latest(done, timeout, on_progress) if rolls_out else done
 
     def push(
         self,
@@ -106,6 +123,9 @@ class Client:
         path: str | os.PathLike[str],
         *,
         progress: Callable[[int, int], None] | None = None,
+        warm: bool = False,
+        timeout: float = DEFAULT_WAIT,
+        on_progress: OnProgress | None = None,
         **options: Unpack[RegistrationOptions],
     ) -> Registration:
         """Upload a local adapter to the registry's store, and register it.
@@ -115,6 +135,7 @@ class Client:
         from lorafleet.pushing import open_push  # engines import this module, but never push
 
         request = pb.RegisterAdapterRequest(name=name, **options)
+        rolls_out = _stage_if_warm(request, warm, timeout)
         give_request_id(request)
 
         def upload(channel: grpc.Channel) -> pb.PushAdapterResponse:
@@ -130,9 +151,10 @@ class Client:
                     call.cancel()
 
         try:
-            return _registration(self._channel.attempt(upload).registration)
+            done = _registration(self._channel.attempt(upload).registration)
         except grpc.RpcError as failure:
             raise decode_error(failure, self._peer) from None
+        return self._warm_latest(done, timeout, on_progress) if rolls_out else done
 
     def collect_garbage(self, *, validate_only: bool = False) -> list[StoredCopy]:
         """Remove the store's copies that no version refers to, and return them."""
@@ -218,9 +240,30 @@ class Client:
         return Correction(decode_version(reply.version), tuple(reply.warnings))
 
     def set_alias(
-        self, name: str, alias: str, version: int, *, expected_version: int | None = None
+        self,
+        name: str,
+        alias: str,
+        version: int,
+        *,
+        expected_version: int | None = None,
+        warm: bool = False,
+        timeout: float = DEFAULT_WAIT,
+        on_progress: OnProgress | None = None,
     ) -> Adapter:
-        """Point an alias at a version; with `expected_version`, only if it is there now."""
+        """Point an alias at a version; with `expected_version`, only if it is there now.
+
+        With `warm`, each worker that holds the alias's present version first loads this one. If
+        one cannot (`UnmetError`), or `timeout` seconds pass (`DeadlineError`), nothing moves.
+        """
+        if warm:
+            rollout = pb.RollOutAliasRequest(
+                name=name,
+                alias=alias,
+                version=version,
+                expected_version=expected_version,
+                timeout_seconds=check_wait(timeout),
+            )
+            return self._roll_out(rollout, on_progress)
         request = pb.SetAliasRequest(
             name=name, alias=alias, version=version, expected_version=expected_version
         )
@@ -251,14 +294,34 @@ class Client:
             reply.base_license,
         )
 
-    def pin(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
-        """Keep a ref on the devices of a worker, a pool or every worker. Returns any warnings."""
-        request = pb.PinAdapterRequest(ref=ref, worker=worker, pool=pool)
-        return list(self._call(self._stub.PinAdapter, request).warnings)
+    def pin(
+        self,
+        ref: str,
+        *,
+        worker: str = "",
+        pool: str = "",
+        copies: int = 0,
+        wait: bool = False,
+        timeout: float = DEFAULT_WAIT,
+        on_progress: OnProgress | None = None,
+    ) -> list[str]:
+        """Keep a ref on the devices of a worker, a pool or every worker. Returns any warnings.
 
-    def unpin(self, ref: str, *, worker: str = "", pool: str = "") -> list[Pin]:
-        """Lift the ref's pins, or only those that name a worker or pool. Returns them."""
-        request = pb.UnpinAdapterRequest(ref=ref, worker=worker, pool=pool)
+        With `copies`, only on that many of them. With `wait`, it returns once the pin is met, or
+        raises `UnmetError` or `DeadlineError`; the pin stays either way.
+        """
+        check_wait(timeout)
+        request = pb.PinAdapterRequest(ref=ref, worker=worker, pool=pool, copies=copies)
+        warnings = list(self._call(self._stub.PinAdapter, request).warnings)
+        if wait:
+            pin = Pin(str(parse_ref(ref)), worker, pool)
+            stays = "the pin stays until you unpin it"
+            wait_for(lambda: self._pin_progress(pin), stays, timeout, on_progress)
+        return warnings
+
+    def unpin(self, ref: str, *, worker: str = "", pool: str = "", copies: int = 0) -> list[Pin]:
+        """Lift the ref's pins, or only those with this worker, pool or count. Returns them."""
+        request = pb.UnpinAdapterRequest(ref=ref, worker=worker, pool=pool, copies=copies)
         return [decode_pin(pin) for pin in self._call(self._stub.UnpinAdapter, request).pins]
 
     def prefetch(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
@@ -281,6 +344,41 @@ class Client:
         request = pb.ListInventoryRequest(name=name, worker=worker, pool=pool, license=license)
         pages = self._pages(self._stub.ListInventory, request)
         return [decode_inventory_entry(entry) for page in pages for entry in page.entries]
+
+    def explain(self, ref: str, *, worker: str = "", pool: str = "") -> Explanation:
+        """Why a version is on each worker or is not, and how far each pin on it is."""
+        request = pb.ExplainAdapterRequest(ref=ref, worker=worker, pool=pool)
+        return decode_explanation(self._call(self._stub.ExplainAdapter, request))
+
+    def drain(
+        self,
+        worker: str,
+        *,
+        wait: bool = True,
+        timeout: float = DEFAULT_WAIT,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        """Move a worker's placed copies to other workers, which load them first.
+
+        With `wait`, it returns once they have moved, or raises `UnmetError` or `DeadlineError`.
+        """
+        check_wait(timeout)
+        self._call(self._stub.DrainWorker, pb.DrainWorkerRequest(worker=worker))
+
+        def ask() -> Progress:
+            reply = self._call(self._stub.GetDrain, pb.GetDrainRequest(worker=worker))
+            return decode_progress(reply.progress)
+
+        if wait:
+            wait_for(ask, "it goes on draining until you undrain it", timeout, on_progress)
+
+    def undrain(self, worker: str) -> None:
+        """Let a drained worker take copies again. Those that have moved stay where they are."""
+        self._call(self._stub.UndrainWorker, pb.UndrainWorkerRequest(worker=worker))
+
+    def forget(self, worker: str) -> None:
+        """Remove a silent worker and its inventory. Its copies are replaced at once."""
+        self._call(self._stub.ForgetWorker, pb.ForgetWorkerRequest(worker=worker))
 
     def licensing(self) -> Licensing:
         """Every pool's licence policy, and every base model's licence."""
@@ -340,6 +438,51 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _pin_progress(self, pin: Pin) -> Progress:
+        for each in self.explain(pin.ref).pins:
+            if each.pin.has_target_of(pin):
+                return each.progress
+        raise NotFoundError(f"the pin of {pin} was lifted meanwhile")
+
+    def _roll_out(self, request: pb.RollOutAliasRequest, on_progress: OnProgress | None) -> Adapter:
+        patience = request.timeout_seconds + self._timeout
+        stream = self._stub.RollOutAlias(request, timeout=patience, metadata=self._metadata)
+        progress = None
+        try:
+            for reply in stream:
+                progress = decode_progress(reply.progress)
+                if on_progress:
+                    on_progress(progress)
+        except grpc.RpcError as failure:
+            error = decode_error(failure, self._peer)
+            is_up_to_workers = isinstance(error, UnmetError | DeadlineError)
+            raise with_reasons(error, progress if is_up_to_workers else None) from None
+        finally:
+            stream.cancel()
+        return decode_adapter(reply.adapter)
+
+    def _warm_latest(
+        self, staged: Registration, timeout: float, on_progress: OnProgress | None
+    ) -> Registration:
+        """Known content moves `latest` only forward, so that a failed rollout can be run again."""
+        version, latest = staged.version, staged.adapter.aliases.get(LATEST, 0)
+        if version.number <= latest:
+            return staged
+        try:
+            adapter = self.set_alias(
+                version.name,
+                LATEST,
+                version.number,
+                expected_version=latest,
+                warm=True,
+                timeout=timeout,
+                on_progress=on_progress,
+            )
+        except LorafleetError as error:
+            raise type(error)(f"{version.ref} is registered, but {error}") from None
+        warnings = tuple(w for w in staged.warnings if not w.endswith(NO_ALIAS_MOVED))
+        return replace(staged, adapter=adapter, warnings=warnings)
+
     def _call(
         self, method: Callable[..., Response], request: object, timeout: float | None = None
     ) -> Response:
@@ -364,6 +507,16 @@ def absolute_uri(uri: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(text)
     is_path = path.startswith(("./", "../", "/")) or os.path.exists(path)
     return os.path.join(os.getcwd(), path) if is_path else text
+
+
+def _stage_if_warm(request: pb.RegisterAdapterRequest, warm: bool, timeout: float) -> bool:
+    """Returns whether a rollout is to follow."""
+    if warm and request.stage:
+        raise InvalidArgumentError("warm moves `latest` and stage moves nothing; give one of them")
+    check_wait(timeout)
+    rolls_out = warm and not request.validate_only
+    request.stage |= rolls_out
+    return rolls_out
 
 
 def _registration(reply: pb.RegisterAdapterResponse) -> Registration:

@@ -85,6 +85,12 @@ class ModelMismatchError(PreconditionError):
     reason = "MODEL_MISMATCH"
 
 
+class UnmetError(PreconditionError):
+    """The workers cannot meet a pin, a drain or a rollout that was waited for."""
+
+    reason = "UNMET"
+
+
 class ConflictError(LorafleetError):
     """Someone else changed it first. Read it again, then retry."""
 

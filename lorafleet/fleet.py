@@ -7,6 +7,9 @@ from urllib.parse import urlsplit
 
 from lorafleet.errors import InvalidArgumentError
 
+#: How long a worker may be silent before it is lost, and its copies are replaced.
+DEFAULT_GRACE_SECONDS = 60
+
 
 class State(StrEnum):
     WANTED = "wanted"

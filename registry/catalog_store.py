@@ -64,7 +64,7 @@ class CatalogStore:
                     counted = {"folded_name": name.lower(), "last_number": number}
                     upsert(connection, version_counters, [counted])
                     upsert(connection, manifests, [{"digest": files.digest, "body": manifest}])
-                entry = _commit(connection, name, old, outcome.edit, actor, revision, now)
+                entry = commit_edit(connection, name, old, outcome.edit, actor, revision, now)
                 request_ids.remember(connection, submission, outcome, revision)
         assert entry is not None
         return Registration(entry.adapter, outcome.version, outcome.warnings, outcome.created)
@@ -153,7 +153,7 @@ class CatalogStore:
                 edit = decide(connection, old)
                 if validate_only:
                     return Written(old, edit.entry or old)
-                new = _commit(connection, name, old, edit, actor, revision, now) or old
+                new = commit_edit(connection, name, old, edit, actor, revision, now) or old
                 receipts.keep(connection, request_id, old.adapter, new.adapter, now)
                 return Written(old, new)
         raise self._unknown(name)
@@ -164,7 +164,7 @@ class CatalogStore:
         return unknown_adapter(name, known)
 
 
-def _commit(
+def commit_edit(
     connection: sa.Connection,
     name: str,
     old: CatalogEntry | None,

@@ -10,6 +10,7 @@ from lorafleet.errors import ConflictError, NotFoundError, PreconditionError
 from lorafleet.fleet import HintAction, Worker
 from lorafleet.refs import LATEST, Ref, parse_ref
 from lorafleet.registry.fields import without_location
+from lorafleet.registry.placement import Placement
 from lorafleet.resolving import CatalogEntry
 from lorafleet.strength import plain
 
@@ -140,16 +141,35 @@ def revoke(entry: CatalogEntry, ref: Ref, reason: str) -> Edit:
 
 def add_pin(entry: CatalogEntry, pin: Pin) -> Edit:
     entry.servable(parse_ref(pin.ref))
-    pins = tuple(sorted({*entry.adapter.pins, pin}))
-    return Edit(revised(entry, pins=pins), "pin.added", _target(pin))
+    earlier = next(filter(pin.has_target_of, entry.adapter.pins), None)
+    if earlier and pin.copies:
+        pin = replace(pin, placed=earlier.placed)
+    return Edit(_with_pin(entry, pin), "pin.added", _target(pin))
+
+
+def place(entry: CatalogEntry, placement: Placement) -> Edit | None:
+    """None if the pin, or the version that it names, has changed since it was planned for."""
+    pin, version = placement.order
+    if pin not in entry.adapter.pins or entry.find(parse_ref(pin.ref)) != version:
+        return None
+    causes = placement.causes.items()
+    changes = {
+        "added": ",".join(name for name in placement.placed if name not in pin.placed),
+        "removed": ",".join(name for name in pin.placed if name not in placement.placed),
+        "because": ", ".join(f"{name}: {cause}" for name, cause in causes),
+    }
+    details = _target(pin) | {key: text for key, text in changes.items() if text}
+    return Edit(_with_pin(entry, replace(pin, placed=placement.placed)), "pin.placed", details)
 
 
 def matching_pins(entry: CatalogEntry, pattern: Pin) -> list[Pin]:
-    """The pins on a ref that name the pattern's worker and pool, where it has them."""
+    """The pins on a ref that name the pattern's worker, pool and copies, where it has them."""
     return [
         pin
         for pin in entry.adapter.pins
-        if pin.ref == pattern.ref and pattern.applies_to(pin.worker, pin.pool)
+        if pin.ref == pattern.ref
+        and pattern.covers(pin.worker, pin.pool)
+        and pattern.copies in (0, pin.copies)
     ]
 
 
@@ -196,6 +216,11 @@ def revised(entry: CatalogEntry, version: Version | None = None, **changes: Any)
     return CatalogEntry(replace(adapter, latest=latest), versions)
 
 
+def _with_pin(entry: CatalogEntry, pin: Pin) -> CatalogEntry:
+    others = (other for other in entry.adapter.pins if not other.has_target_of(pin))
+    return revised(entry, pins=tuple(sorted([*others, pin])))
+
+
 def _check_etag(adapter: Adapter, etag: str) -> None:
     if etag and etag != adapter.etag:
         raise ConflictError(f"{adapter.name} changed since it was read; get it again, then retry")
@@ -212,8 +237,8 @@ def _check_alias_is_at(adapter: Adapter, alias: str, expected: int | None) -> No
 
 
 def _target(pin: Pin) -> dict[str, str]:
-    fields = {"ref": pin.ref, "worker": pin.worker, "pool": pin.pool}
-    return {name: value for name, value in fields.items() if value}
+    fields = {"ref": pin.ref, "worker": pin.worker, "pool": pin.pool, "copies": pin.copies}
+    return {name: str(value) for name, value in fields.items() if value}
 
 
 def _listed(pins: Sequence[Pin]) -> str:

@@ -6,16 +6,19 @@ from google.protobuf.message import Message
 
 from lorafleet.catalog import Pin
 from lorafleet.errors import InvalidArgumentError
+from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.licensing import Policy
-from lorafleet.refs import Ref, check_name, parse_ref, quoted
+from lorafleet.refs import Ref, check_alias, check_name, parse_ref, quoted
 from lorafleet.registry import fields, license_names
 from lorafleet.registry.edits import AdapterFields, VersionFields
 from lorafleet.registry.filters import AdapterFilter
 from lorafleet.registry.registration import Submission
 from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.waiting import check_wait
 from lorafleet.wire.licensing import decode_policy
 
 _MAX_RULES = 256
+_MAX_COPIES = 1000
 _UPDATABLE = ("description", "labels", "default_strength", "min_strength", "max_strength")
 
 
@@ -87,7 +90,29 @@ def target(
     """The request's ref, and that ref together with the workers that are meant."""
     ref = parse_ref(request.ref)
     fields.check_target(request.worker, request.pool)
-    return ref, Pin(str(ref), request.worker, request.pool)
+    copies = (
+        request.copies if isinstance(request, pb.PinAdapterRequest | pb.UnpinAdapterRequest) else 0
+    )
+    if not 0 <= copies <= _MAX_COPIES:
+        raise InvalidArgumentError(f"copies is a number from 1 to {_MAX_COPIES}; got {copies}")
+    if copies and request.worker:
+        raise InvalidArgumentError(
+            "the registry chooses the workers for copies; name none, or a pool"
+        )
+    return ref, Pin(str(ref), request.worker, request.pool, copies)
+
+
+def alias_move(request: pb.SetAliasRequest | pb.RollOutAliasRequest) -> tuple[str, int | None]:
+    """The alias, and the version at which it is expected."""
+    alias = check_alias(request.alias)
+    if request.version < 1:
+        raise InvalidArgumentError(f"version is a number from 1 up; got {request.version}")
+    return alias, request.expected_version if request.HasField("expected_version") else None
+
+
+def timeout(request: pb.RollOutAliasRequest) -> float:
+    is_given = request.HasField("timeout_seconds")
+    return check_wait(request.timeout_seconds) if is_given else DEFAULT_WAIT
 
 
 def _set_fields(request: Message) -> set[str]:

@@ -5,10 +5,19 @@ from lorafleet.registry.handlers.events import EventHandlers
 from lorafleet.registry.handlers.files import FileHandlers
 from lorafleet.registry.handlers.fleet import FleetHandlers
 from lorafleet.registry.handlers.licenses import LicenseHandlers
+from lorafleet.registry.handlers.placement import PlacementHandlers
+from lorafleet.registry.handlers.rollouts import RolloutHandlers
 from lorafleet.registry.handlers.versions import VersionHandlers
 
 
 class AdapterRegistry(
-    FileHandlers, AdapterHandlers, VersionHandlers, FleetHandlers, LicenseHandlers, EventHandlers
+    FileHandlers,
+    AdapterHandlers,
+    VersionHandlers,
+    RolloutHandlers,
+    FleetHandlers,
+    PlacementHandlers,
+    LicenseHandlers,
+    EventHandlers,
 ):
     """gRPC takes one object that has a method for each RPC."""

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from lorafleet.catalog import Pin, Version
 from lorafleet.errors import NoRoomError, NotFoundError
 from lorafleet.fleet import Worker
+from lorafleet.footprints import footprint
 from lorafleet.licensing import Licensing
+from lorafleet.registry.pin_room import budget
 from lorafleet.sizes import format_size
 
 
@@ -52,13 +54,14 @@ def permitted(version: Version, workers: Sequence[Worker], licensing: Licensing)
 def check_known(target: Pin, workers: Sequence[Worker]) -> None:
     """A hint happens once, so one for a mistyped worker or pool would be lost without a word."""
     if not workers and (target.worker or target.pool):
-        named = f" named {target.worker}" if target.worker else ""
-        pooled = f" in pool {target.pool}" if target.pool else ""
-        raise NotFoundError(f"there is no worker{named}{pooled}; `lorafleet workers` lists them")
+        raise unknown_worker(target.worker, target.pool)
+
+
+def unknown_worker(name: str, pool: str = "") -> NotFoundError:
+    named = f" named {name}" if name else ""
+    pooled = f" in pool {pool}" if pool else ""
+    return NotFoundError(f"there is no worker{named}{pooled}; `lorafleet workers` lists them")
 
 
 def _could_hold(worker: Worker, version: Version) -> bool:
-    return (
-        version.device_bytes <= worker.device_budget_bytes
-        and version.size_bytes <= worker.host_budget_bytes
-    )
+    return footprint(version).fits_in(budget(worker))

@@ -14,6 +14,7 @@ from lorafleet.cli import (
     fleet,
     inspect,
     licenses,
+    placement,
     publishing,
     serve,
     versions,
@@ -102,6 +103,10 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "evict": fleet.evict,
         "workers": fleet.workers,
         "inventory": fleet.inventory,
+        "explain": placement.explain,
+        "drain": placement.drain,
+        "undrain": placement.undrain,
+        "forget": placement.forget,
     },
 }
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.catalog import Adapter, Version
+from lorafleet.catalog import Adapter, Pin, Version
 from lorafleet.cli import options, output
 from lorafleet.client import Client
 from lorafleet.sizes import format_size
@@ -56,7 +56,7 @@ def show(
             "labels": ", ".join(f"{key}={value}" for key, value in adapter.labels.items()),
             "base model": latest and latest.base_model,
             "source": latest and latest.source_url,
-            "pins": "\n".join(map(str, adapter.pins)),
+            "pins": "\n".join(map(_pin_line, adapter.pins)),
             "workers": "\n".join(f"{e.worker}: version {e.version} {e.state}" for e in inventory),
         }
     )
@@ -137,3 +137,7 @@ def _version_row(adapter: Adapter, version: Version) -> Sequence[object]:
 
 def _number(version: Version) -> str:
     return f"{version.number}" + ("" if version.revoked_reason is None else " (revoked)")
+
+
+def _pin_line(pin: Pin) -> str:
+    return f"{pin}: {', '.join(pin.placed) or 'none placed'}" if pin.copies else str(pin)

@@ -6,24 +6,53 @@ from typing import Annotated
 import typer
 
 from lorafleet.catalog import Pin
-from lorafleet.cli import options, output
+from lorafleet.cli import options, output, waits
 from lorafleet.client import Client
+from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.refs import parse_ref
 from lorafleet.sizes import format_size
 from lorafleet.wire.channels import DEFAULT_REGISTRY
+
+_ENTRY_HEADERS = (
+    "WORKER",
+    "NAME",
+    "VERSION",
+    "DIGEST",
+    "STATE",
+    "TIER",
+    "PINNED",
+    "SIZE",
+    "HITS",
+    "LAST USE",
+    "ERROR",
+)
 
 
 def pin(
     ref: options.Ref,
     worker: options.Worker = "",
     pool: options.Pool = "",
+    copies: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Only on this many, chosen for you.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is resident.")] = False,
+    timeout: waits.Timeout = DEFAULT_WAIT,
     registry: options.Registry = DEFAULT_REGISTRY,
 ) -> None:
-    """Keep a ref on the devices of a worker, a pool or every worker."""
+    """Keep a ref on the devices of a worker, a pool or every worker, or on some of them."""
     with Client(registry) as client:
-        output.warn(client.pin(ref, worker=worker, pool=pool))
-    output.say(f"pinned {Pin(str(parse_ref(ref)), worker, pool)}")
+        warnings = client.pin(
+            ref,
+            worker=worker,
+            pool=pool,
+            copies=copies or 0,
+            wait=wait,
+            timeout=timeout,
+            on_progress=waits.show_progress(),
+        )
+    output.warn([] if wait else warnings)  # they foretell what the wait has since found out
+    output.say(f"pinned {Pin(str(parse_ref(ref)), worker, pool, copies or 0)}")
 
 
 def unpin(
@@ -92,9 +121,8 @@ def inventory(
     if as_json:
         output.print_json(entries)
         return
-    headers = ("WORKER", "NAME", "VERSION", "DIGEST", "STATE", "TIER", "PINNED", "SIZE", "ERROR")
     empty = "nothing matches" if name or worker or pool or license else "nothing is resident"
-    output.print_table(headers, map(_entry_row, entries), empty)
+    output.print_table(_ENTRY_HEADERS, map(_entry_row, entries), empty)
 
 
 def _say_asked(asked: Sequence[str], what: str, why_none: str) -> None:
@@ -106,11 +134,12 @@ def _say_asked(asked: Sequence[str], what: str, why_none: str) -> None:
 
 
 def _worker_row(worker: Worker) -> Sequence[object]:
+    state = "connected" if worker.connected else "lost" if worker.lost else "silent"
     return (
         worker.name,
         worker.pool,
         worker.device,
-        "connected" if worker.connected else "silent",
+        f"{state}, draining" if worker.draining else state,
         f"{format_size(worker.device_used_bytes)} / {format_size(worker.device_budget_bytes)}",
         f"{format_size(worker.host_used_bytes)} / {format_size(worker.host_budget_bytes)}",
         output.age(worker.last_seen_time),
@@ -127,5 +156,7 @@ def _entry_row(entry: InventoryEntry) -> Sequence[object]:
         entry.tier,
         "yes" if entry.pinned else "",
         format_size(entry.size_bytes),
+        entry.hits,
+        output.age(entry.last_use_time),
         entry.error,
     )

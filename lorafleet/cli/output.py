@@ -19,8 +19,12 @@ def say(text: str) -> None:
     print(_printable(text), flush=True)
 
 
+def note(text: str) -> None:
+    print(_printable(text), file=sys.stderr, flush=True)
+
+
 def complain(kind: str, text: str) -> None:
-    print(f"{kind}: {_printable(text)}", file=sys.stderr)
+    note(f"{kind}: {text}")
 
 
 def warn(warnings: Iterable[str]) -> None:

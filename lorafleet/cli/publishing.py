@@ -10,8 +10,9 @@ from rich import progress
 from rich.console import Console
 
 from lorafleet.catalog import Registration
-from lorafleet.cli import options, output
+from lorafleet.cli import options, output, waits
 from lorafleet.client import Client
+from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.sizes import format_size
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
@@ -35,6 +36,8 @@ def register(
     max_strength: options.MaxStrength = None,
     alpha: Alpha = None,
     stage: Stage = False,
+    warm: waits.Warm = False,
+    timeout: waits.Timeout = DEFAULT_WAIT,
     copy: Annotated[bool, typer.Option("--copy", help="Keep a copy in the store.")] = False,
     dry_run: options.DryRun = False,
     registry: options.Registry = DEFAULT_REGISTRY,
@@ -55,6 +58,9 @@ def register(
             max_strength=max_strength,
             alpha=alpha,
             stage=stage,
+            warm=warm,
+            timeout=timeout,
+            on_progress=waits.show_progress(),
             copy=copy,
             validate_only=dry_run,
         )
@@ -74,6 +80,8 @@ def push(
     max_strength: options.MaxStrength = None,
     alpha: Alpha = None,
     stage: Stage = False,
+    warm: waits.Warm = False,
+    timeout: waits.Timeout = DEFAULT_WAIT,
     dry_run: options.DryRun = False,
     registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
@@ -94,6 +102,9 @@ def push(
             max_strength=max_strength,
             alpha=alpha,
             stage=stage,
+            warm=warm,
+            timeout=timeout,
+            on_progress=waits.show_progress(),
             validate_only=dry_run,
         )
     _print_registration(done, dry_run=dry_run, as_json=as_json)

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from lorafleet.catalog import Event
-from lorafleet.cli import options, output
+from lorafleet.cli import options, output, waits
 from lorafleet.client import Client
+from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.licensing import UNKNOWN
 from lorafleet.refs import LATEST
 from lorafleet.strength import plain
@@ -37,11 +38,21 @@ def alias(
         int | None,
         typer.Option(min=0, max=2**31 - 1, help="Only if it is there now; 0: only if it is new."),
     ] = None,
+    warm: waits.Warm = False,
+    timeout: waits.Timeout = DEFAULT_WAIT,
     registry: options.Registry = DEFAULT_REGISTRY,
 ) -> None:
     """Point an alias at a version."""
     with Client(registry) as client:
-        client.set_alias(name, alias, version, expected_version=expected_version)
+        client.set_alias(
+            name,
+            alias,
+            version,
+            expected_version=expected_version,
+            warm=warm,
+            timeout=timeout,
+            on_progress=waits.show_progress(),
+        )
     output.say(f"{name}:{alias} is now version {version}")
 
 

@@ -96,6 +96,11 @@ class AdapterRegistryStub(object):
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasResponse.FromString,
                 _registered_method=True)
+        self.RollOutAlias = channel.unary_stream(
+                '/lorafleet.v1.AdapterRegistry/RollOutAlias',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.RollOutAliasRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.RollOutAliasResponse.FromString,
+                _registered_method=True)
         self.RollbackAlias = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/RollbackAlias',
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasRequest.SerializeToString,
@@ -140,6 +145,31 @@ class AdapterRegistryStub(object):
                 '/lorafleet.v1.AdapterRegistry/ListInventory',
                 request_serializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.FromString,
+                _registered_method=True)
+        self.ExplainAdapter = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/ExplainAdapter',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterResponse.FromString,
+                _registered_method=True)
+        self.DrainWorker = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/DrainWorker',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.DrainWorkerRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.DrainWorkerResponse.FromString,
+                _registered_method=True)
+        self.GetDrain = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/GetDrain',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.GetDrainRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.GetDrainResponse.FromString,
+                _registered_method=True)
+        self.UndrainWorker = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/UndrainWorker',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerResponse.FromString,
+                _registered_method=True)
+        self.ForgetWorker = channel.unary_unary(
+                '/lorafleet.v1.AdapterRegistry/ForgetWorker',
+                request_serializer=lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerResponse.FromString,
                 _registered_method=True)
         self.GetLicensing = channel.unary_unary(
                 '/lorafleet.v1.AdapterRegistry/GetLicensing',
@@ -256,6 +286,15 @@ class AdapterRegistryServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RollOutAlias(self, request, context):
+        """Loads a version on each worker that holds the one which the alias names, and only then moves
+        the alias. If a worker cannot (FAILED_PRECONDITION), the time runs out or the caller leaves,
+        nothing moves. A later rollout of the same adapter aborts this one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RollbackAlias(self, request, context):
         """Moves an alias back to the version that it named before, skipping revoked ones.
         Each further call goes one step further back.
@@ -279,7 +318,7 @@ class AdapterRegistryServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PinAdapter(self, request, context):
-        """Orders workers to keep a ref on their devices. ListInventory shows how far they are.
+        """Orders workers to keep a ref on their devices. ExplainAdapter shows how far they are.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -315,6 +354,42 @@ class AdapterRegistryServicer(object):
 
     def ListInventory(self, request, context):
         """Lists what is on each worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExplainAdapter(self, request, context):
+        """Says, for each worker, why a version is there or is not, and how far each pin on it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainWorker(self, request, context):
+        """Moves a worker's placed copies elsewhere. It lets go of each once the replacement is resident,
+        and gets no new ones, even after a restart, until it is undrained.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDrain(self, request, context):
+        """Says how far a worker's drain is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainWorker(self, request, context):
+        """Lets a worker take copies again. Those that have moved stay where they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForgetWorker(self, request, context):
+        """Removes a silent worker and its inventory. Its copies are replaced without a grace period.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -408,6 +483,11 @@ def add_AdapterRegistryServicer_to_server(servicer, server):
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.SetAliasResponse.SerializeToString,
             ),
+            'RollOutAlias': grpc.unary_stream_rpc_method_handler(
+                    servicer.RollOutAlias,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.RollOutAliasRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.RollOutAliasResponse.SerializeToString,
+            ),
             'RollbackAlias': grpc.unary_unary_rpc_method_handler(
                     servicer.RollbackAlias,
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.RollbackAliasRequest.FromString,
@@ -452,6 +532,31 @@ def add_AdapterRegistryServicer_to_server(servicer, server):
                     servicer.ListInventory,
                     request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.SerializeToString,
+            ),
+            'ExplainAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainAdapter,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterResponse.SerializeToString,
+            ),
+            'DrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainWorker,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.DrainWorkerRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.DrainWorkerResponse.SerializeToString,
+            ),
+            'GetDrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDrain,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.GetDrainRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.GetDrainResponse.SerializeToString,
+            ),
+            'UndrainWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainWorker,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerResponse.SerializeToString,
+            ),
+            'ForgetWorker': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForgetWorker,
+                    request_deserializer=lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerResponse.SerializeToString,
             ),
             'GetLicensing': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLicensing,
@@ -772,6 +877,33 @@ class AdapterRegistry(object):
             _registered_method=True)
 
     @staticmethod
+    def RollOutAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/RollOutAlias',
+            lorafleet_dot_v1_dot_registry__pb2.RollOutAliasRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.RollOutAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RollbackAlias(request,
             target,
             options=(),
@@ -1004,6 +1136,141 @@ class AdapterRegistry(object):
             '/lorafleet.v1.AdapterRegistry/ListInventory',
             lorafleet_dot_v1_dot_registry__pb2.ListInventoryRequest.SerializeToString,
             lorafleet_dot_v1_dot_registry__pb2.ListInventoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/ExplainAdapter',
+            lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.ExplainAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/DrainWorker',
+            lorafleet_dot_v1_dot_registry__pb2.DrainWorkerRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/GetDrain',
+            lorafleet_dot_v1_dot_registry__pb2.GetDrainRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.GetDrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/UndrainWorker',
+            lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.UndrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForgetWorker(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterRegistry/ForgetWorker',
+            lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerRequest.SerializeToString,
+            lorafleet_dot_v1_dot_registry__pb2.ForgetWorkerResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -71,6 +71,11 @@ class AdapterRegistryStub:
     """Corrects a version's licence, base model or source URL."""
     SetAlias: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetAliasRequest, _registry_pb2.SetAliasResponse]
     """Points an alias at a version."""
+    RollOutAlias: _grpc.UnaryStreamMultiCallable[_registry_pb2.RollOutAliasRequest, _registry_pb2.RollOutAliasResponse]
+    """Loads a version on each worker that holds the one which the alias names, and only then moves
+    the alias. If a worker cannot (FAILED_PRECONDITION), the time runs out or the caller leaves,
+    nothing moves. A later rollout of the same adapter aborts this one.
+    """
     RollbackAlias: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RollbackAliasRequest, _registry_pb2.RollbackAliasResponse]
     """Moves an alias back to the version that it named before, skipping revoked ones.
     Each further call goes one step further back.
@@ -80,7 +85,7 @@ class AdapterRegistryStub:
     ResolveAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ResolveAdapterRequest, _registry_pb2.ResolveAdapterResponse]
     """Says which version and strength a request would get. It never reveals a location."""
     PinAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.PinAdapterRequest, _registry_pb2.PinAdapterResponse]
-    """Orders workers to keep a ref on their devices. ListInventory shows how far they are."""
+    """Orders workers to keep a ref on their devices. ExplainAdapter shows how far they are."""
     UnpinAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.UnpinAdapterRequest, _registry_pb2.UnpinAdapterResponse]
     """Lifts pins. The version stays cached until it is evicted."""
     PrefetchAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.PrefetchAdapterRequest, _registry_pb2.PrefetchAdapterResponse]
@@ -91,6 +96,18 @@ class AdapterRegistryStub:
     """Lists workers by name."""
     ListInventory: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListInventoryRequest, _registry_pb2.ListInventoryResponse]
     """Lists what is on each worker."""
+    ExplainAdapter: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ExplainAdapterRequest, _registry_pb2.ExplainAdapterResponse]
+    """Says, for each worker, why a version is there or is not, and how far each pin on it is."""
+    DrainWorker: _grpc.UnaryUnaryMultiCallable[_registry_pb2.DrainWorkerRequest, _registry_pb2.DrainWorkerResponse]
+    """Moves a worker's placed copies elsewhere. It lets go of each once the replacement is resident,
+    and gets no new ones, even after a restart, until it is undrained.
+    """
+    GetDrain: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetDrainRequest, _registry_pb2.GetDrainResponse]
+    """Says how far a worker's drain is."""
+    UndrainWorker: _grpc.UnaryUnaryMultiCallable[_registry_pb2.UndrainWorkerRequest, _registry_pb2.UndrainWorkerResponse]
+    """Lets a worker take copies again. Those that have moved stay where they are."""
+    ForgetWorker: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ForgetWorkerRequest, _registry_pb2.ForgetWorkerResponse]
+    """Removes a silent worker and its inventory. Its copies are replaced without a grace period."""
     GetLicensing: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetLicensingRequest, _registry_pb2.GetLicensingResponse]
     """Returns every pool's licence policy and every base model's licence."""
     SetLicensePolicy: _grpc.UnaryUnaryMultiCallable[_registry_pb2.SetLicensePolicyRequest, _registry_pb2.SetLicensePolicyResponse]
@@ -145,6 +162,11 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     """Corrects a version's licence, base model or source URL."""
     SetAlias: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetAliasRequest, _registry_pb2.SetAliasResponse]  # type: ignore[assignment]
     """Points an alias at a version."""
+    RollOutAlias: _aio.UnaryStreamMultiCallable[_registry_pb2.RollOutAliasRequest, _registry_pb2.RollOutAliasResponse]  # type: ignore[assignment]
+    """Loads a version on each worker that holds the one which the alias names, and only then moves
+    the alias. If a worker cannot (FAILED_PRECONDITION), the time runs out or the caller leaves,
+    nothing moves. A later rollout of the same adapter aborts this one.
+    """
     RollbackAlias: _aio.UnaryUnaryMultiCallable[_registry_pb2.RollbackAliasRequest, _registry_pb2.RollbackAliasResponse]  # type: ignore[assignment]
     """Moves an alias back to the version that it named before, skipping revoked ones.
     Each further call goes one step further back.
@@ -154,7 +176,7 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     ResolveAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.ResolveAdapterRequest, _registry_pb2.ResolveAdapterResponse]  # type: ignore[assignment]
     """Says which version and strength a request would get. It never reveals a location."""
     PinAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.PinAdapterRequest, _registry_pb2.PinAdapterResponse]  # type: ignore[assignment]
-    """Orders workers to keep a ref on their devices. ListInventory shows how far they are."""
+    """Orders workers to keep a ref on their devices. ExplainAdapter shows how far they are."""
     UnpinAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.UnpinAdapterRequest, _registry_pb2.UnpinAdapterResponse]  # type: ignore[assignment]
     """Lifts pins. The version stays cached until it is evicted."""
     PrefetchAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.PrefetchAdapterRequest, _registry_pb2.PrefetchAdapterResponse]  # type: ignore[assignment]
@@ -165,6 +187,18 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     """Lists workers by name."""
     ListInventory: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListInventoryRequest, _registry_pb2.ListInventoryResponse]  # type: ignore[assignment]
     """Lists what is on each worker."""
+    ExplainAdapter: _aio.UnaryUnaryMultiCallable[_registry_pb2.ExplainAdapterRequest, _registry_pb2.ExplainAdapterResponse]  # type: ignore[assignment]
+    """Says, for each worker, why a version is there or is not, and how far each pin on it is."""
+    DrainWorker: _aio.UnaryUnaryMultiCallable[_registry_pb2.DrainWorkerRequest, _registry_pb2.DrainWorkerResponse]  # type: ignore[assignment]
+    """Moves a worker's placed copies elsewhere. It lets go of each once the replacement is resident,
+    and gets no new ones, even after a restart, until it is undrained.
+    """
+    GetDrain: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetDrainRequest, _registry_pb2.GetDrainResponse]  # type: ignore[assignment]
+    """Says how far a worker's drain is."""
+    UndrainWorker: _aio.UnaryUnaryMultiCallable[_registry_pb2.UndrainWorkerRequest, _registry_pb2.UndrainWorkerResponse]  # type: ignore[assignment]
+    """Lets a worker take copies again. Those that have moved stay where they are."""
+    ForgetWorker: _aio.UnaryUnaryMultiCallable[_registry_pb2.ForgetWorkerRequest, _registry_pb2.ForgetWorkerResponse]  # type: ignore[assignment]
+    """Removes a silent worker and its inventory. Its copies are replaced without a grace period."""
     GetLicensing: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetLicensingRequest, _registry_pb2.GetLicensingResponse]  # type: ignore[assignment]
     """Returns every pool's licence policy and every base model's licence."""
     SetLicensePolicy: _aio.UnaryUnaryMultiCallable[_registry_pb2.SetLicensePolicyRequest, _registry_pb2.SetLicensePolicyResponse]  # type: ignore[assignment]
@@ -278,6 +312,17 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
         """Points an alias at a version."""
 
     @_abc_1.abstractmethod
+    def RollOutAlias(
+        self,
+        request: _registry_pb2.RollOutAliasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_registry_pb2.RollOutAliasResponse], _abc.AsyncIterator[_registry_pb2.RollOutAliasResponse]]:
+        """Loads a version on each worker that holds the one which the alias names, and only then moves
+        the alias. If a worker cannot (FAILED_PRECONDITION), the time runs out or the caller leaves,
+        nothing moves. A later rollout of the same adapter aborts this one.
+        """
+
+    @_abc_1.abstractmethod
     def RollbackAlias(
         self,
         request: _registry_pb2.RollbackAliasRequest,
@@ -309,7 +354,7 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
         request: _registry_pb2.PinAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.PinAdapterResponse, _abc.Awaitable[_registry_pb2.PinAdapterResponse]]:
-        """Orders workers to keep a ref on their devices. ListInventory shows how far they are."""
+        """Orders workers to keep a ref on their devices. ExplainAdapter shows how far they are."""
 
     @_abc_1.abstractmethod
     def UnpinAdapter(
@@ -350,6 +395,48 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.ListInventoryResponse, _abc.Awaitable[_registry_pb2.ListInventoryResponse]]:
         """Lists what is on each worker."""
+
+    @_abc_1.abstractmethod
+    def ExplainAdapter(
+        self,
+        request: _registry_pb2.ExplainAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.ExplainAdapterResponse, _abc.Awaitable[_registry_pb2.ExplainAdapterResponse]]:
+        """Says, for each worker, why a version is there or is not, and how far each pin on it is."""
+
+    @_abc_1.abstractmethod
+    def DrainWorker(
+        self,
+        request: _registry_pb2.DrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.DrainWorkerResponse, _abc.Awaitable[_registry_pb2.DrainWorkerResponse]]:
+        """Moves a worker's placed copies elsewhere. It lets go of each once the replacement is resident,
+        and gets no new ones, even after a restart, until it is undrained.
+        """
+
+    @_abc_1.abstractmethod
+    def GetDrain(
+        self,
+        request: _registry_pb2.GetDrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.GetDrainResponse, _abc.Awaitable[_registry_pb2.GetDrainResponse]]:
+        """Says how far a worker's drain is."""
+
+    @_abc_1.abstractmethod
+    def UndrainWorker(
+        self,
+        request: _registry_pb2.UndrainWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.UndrainWorkerResponse, _abc.Awaitable[_registry_pb2.UndrainWorkerResponse]]:
+        """Lets a worker take copies again. Those that have moved stay where they are."""
+
+    @_abc_1.abstractmethod
+    def ForgetWorker(
+        self,
+        request: _registry_pb2.ForgetWorkerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.ForgetWorkerResponse, _abc.Awaitable[_registry_pb2.ForgetWorkerResponse]]:
+        """Removes a silent worker and its inventory. Its copies are replaced without a grace period."""
 
     @_abc_1.abstractmethod
     def GetLicensing(

@@ -1,7 +1,7 @@
 """The parts of the registry that every group of handlers works with."""
 
 from asyncio import to_thread
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from lorafleet.refs import check_name
@@ -11,7 +11,9 @@ from lorafleet.registry.edits import Edit
 from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.fleet_view import FleetView
 from lorafleet.registry.license_store import LicenseStore
+from lorafleet.registry.placement_store import PlacementStore
 from lorafleet.registry.registrar import Registrar
 from lorafleet.resolving import CatalogEntry
 
@@ -24,6 +26,7 @@ class Handlers:
     fleet: FleetStore
     feed: Feed
     registrar: Registrar
+    placements: PlacementStore
 
     async def write(
         self,
@@ -38,6 +41,14 @@ class Handlers:
         )
         await self.catch_up()
         return written
+
+    async def view(self, names: Collection[str]) -> FleetView:
+        """The fleet as it is now, with all that workers say of these adapters."""
+        await self.feed.refresh()
+        catalog, licensing = dict(self.feed.catalog), self.feed.licensing
+        workers = {worker.name: worker for worker in await to_thread(self.fleet.workers)}
+        holdings = await to_thread(self.placements.holdings, names)
+        return FleetView(catalog, licensing, workers, holdings)
 
     async def catch_up(self) -> None:
         """Call between a commit and its reply, so that every replica's next read sees it."""

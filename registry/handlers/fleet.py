@@ -1,13 +1,15 @@
 """The RPCs on what workers hold."""
 
 from asyncio import to_thread
+from contextlib import suppress
 
 from lorafleet.catalog import Pin
+from lorafleet.errors import UnavailableError
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.license_expressions import license_key
 from lorafleet.licensing import UNKNOWN, Terms
 from lorafleet.refs import check_name
-from lorafleet.registry import edits, fields, license_names, request_fields, targeting
+from lorafleet.registry import edits, fields, license_names, progress, request_fields, targeting
 from lorafleet.registry.calls import Context, unary
 from lorafleet.registry.edits import Edit
 from lorafleet.registry.handlers.base import Handlers
@@ -31,11 +33,17 @@ class FleetHandlers(Handlers):
             version = entry.servable(ref)
             targeting.check_room(version, pin, workers)
             warnings.extend(targeting.check_license(version, pin, workers, licensing))
-            warnings.extend(targeting.pin_warnings(version, workers))
+            if not pin.copies:
+                warnings.extend(targeting.pin_warnings(version, workers))
             return edits.add_pin(entry, pin)
 
-        await self.write(ref.name, context, decide)
-        return pb.PinAdapterResponse(pin=encode_pin(pin), warnings=warnings)
+        entry = (await self.write(ref.name, context, decide)).after
+        stored = next(filter(pin.has_target_of, entry.adapter.pins))
+        if pin.copies:
+            with suppress(UnavailableError):  # the pin is committed, and the caller must hear so
+                view = await self.view([ref.name])
+                warnings += await to_thread(progress.shortfall, view, ref.name, pin)
+        return pb.PinAdapterResponse(pin=encode_pin(stored), warnings=warnings)
 
     @unary
     async def UnpinAdapter(

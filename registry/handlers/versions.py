@@ -2,7 +2,7 @@
 
 from asyncio import to_thread
 
-from lorafleet.errors import InvalidArgumentError, NotFoundError
+from lorafleet.errors import NotFoundError
 from lorafleet.refs import LATEST, check_alias, check_name, parse_ref
 from lorafleet.registry import edits, fields, license_names, request_fields
 from lorafleet.registry.calls import Context, caller, request_id, unary
@@ -42,10 +42,7 @@ class VersionHandlers(Handlers):
 
     @unary
     async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
-        alias = check_alias(request.alias)
-        if request.version < 1:
-            raise InvalidArgumentError(f"version is a number from 1 up; got {request.version}")
-        expected = request.expected_version if request.HasField("expected_version") else None
+        alias, expected = request_fields.alias_move(request)
         written = await self.write(
             request.name,
             context,

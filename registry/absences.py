@@ -1,0 +1,48 @@
+"""Decides when a silent worker is lost. No I/O, and the caller brings the clock.
+
+Silence counts only while the registry is there to hear, so its own outage loses no worker.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from lorafleet.fleet import Worker
+
+#: What agents get to find the registry again, before their grace period begins.
+RETURN_SECONDS = 15.0
+#: After a pause this long between two looks, the registry cannot tell whose fault a silence is.
+_GAP_SECONDS = 10.0
+
+
+class Absences:
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
+        self._look_time: float | None = None
+        self._watch_time = 0.0
+        #: When each worker had last been heard from, as the watch began.
+        self._at_first: dict[str, datetime | None] = {}
+        #: By worker and its last word, so that a return between two looks starts afresh.
+        self._silent_since: dict[tuple[str, datetime | None], float] = {}
+
+    def interrupt(self) -> None:
+        """The caller could not look."""
+        self._look_time = None
+
+    def newly_lost(self, workers: Sequence[Worker], now: float) -> list[Worker]:
+        was_away = self._look_time is None or now - self._look_time > _GAP_SECONDS
+        self._look_time = now
+        # If nobody gets through, the likely fault is on the way to the registry.
+        if was_away or not any(worker.connected for worker in workers):
+            self._watch_time, self._silent_since = now, {}
+            self._at_first = {worker.name: worker.last_seen_time for worker in workers}
+        earlier, self._silent_since, lost = self._silent_since, {}, []
+        for worker in workers:
+            if worker.connected or worker.lost:
+                continue
+            key = (worker.name, worker.last_seen_time)
+            since = self._silent_since[key] = earlier.get(key, now)
+            if self._at_first.get(worker.name) == worker.last_seen_time:
+                since = max(since, self._watch_time + RETURN_SECONDS)
+            if now - since >= self._grace:
+                lost.append(worker)
+        return lost

@@ -1,0 +1,79 @@
+"""The RPCs on where copies are kept, and why."""
+
+from asyncio import to_thread
+
+from lorafleet.catalog import Pin
+from lorafleet.errors import PreconditionError
+from lorafleet.fleet import Worker
+from lorafleet.refs import check_fleet_name, parse_ref
+from lorafleet.registry import fields, progress, targeting
+from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.resolving import unknown_adapter
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.explanations import encode_explanation, encode_progress
+
+
+class PlacementHandlers(Handlers):
+    @unary
+    async def ExplainAdapter(
+        self, request: pb.ExplainAdapterRequest, context: Context
+    ) -> pb.ExplainAdapterResponse:
+        ref = parse_ref(request.ref)
+        fields.check_target(request.worker, request.pool)
+        target = Pin(str(ref), request.worker, request.pool)
+        view = await self.view([ref.name])
+        if ref.name not in view.catalog:
+            raise await to_thread(unknown_adapter, ref.name, view.catalog)
+        version = view.catalog[ref.name].find(ref)
+        workers = [w for w in view.workers.values() if target.covers(w.name, w.pool)]
+        targeting.check_known(target, workers)
+        return encode_explanation(await to_thread(progress.explain, view, version, workers))
+
+    @unary
+    async def DrainWorker(
+        self, request: pb.DrainWorkerRequest, context: Context
+    ) -> pb.DrainWorkerResponse:
+        await self._set_draining(request.worker, context, draining=True)
+        return pb.DrainWorkerResponse()
+
+    @unary
+    async def UndrainWorker(
+        self, request: pb.UndrainWorkerRequest, context: Context
+    ) -> pb.UndrainWorkerResponse:
+        await self._set_draining(request.worker, context, draining=False)
+        return pb.UndrainWorkerResponse()
+
+    @unary
+    async def GetDrain(self, request: pb.GetDrainRequest, context: Context) -> pb.GetDrainResponse:
+        worker = await self._worker(request.worker)
+        if not worker.draining:
+            raise PreconditionError(f"{worker.name} is not draining; drain it first")
+        await self.feed.refresh()
+        kept = await to_thread(progress.placed_on, list(self.feed.catalog.values()), worker.name)
+        view = await self.view({order.version.name for order in kept})
+        found = await to_thread(progress.of_drain, view, worker)
+        return pb.GetDrainResponse(progress=encode_progress(found))
+
+    @unary
+    async def ForgetWorker(
+        self, request: pb.ForgetWorkerRequest, context: Context
+    ) -> pb.ForgetWorkerResponse:
+        worker = await self._worker(request.worker)
+        if worker.connected:
+            raise PreconditionError(
+                f"{worker.name} is connected; drain it and stop its agent first"
+            )
+        await to_thread(self.placements.forget, worker, caller(context))
+        await self.catch_up()
+        return pb.ForgetWorkerResponse()
+
+    async def _set_draining(self, name: str, context: Context, *, draining: bool) -> None:
+        check_fleet_name(name, "worker")
+        await to_thread(self.placements.set_draining, name, draining, caller(context))
+        await self.catch_up()
+
+    async def _worker(self, name: str) -> Worker:
+        if found := await to_thread(self.fleet.workers, name=check_fleet_name(name, "worker")):
+            return found[0]
+        raise targeting.unknown_worker(name)

@@ -1,0 +1,96 @@
+"""The RPC that moves an alias once its next version is warm."""
+
+import asyncio
+import time
+import uuid
+from asyncio import to_thread
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from lorafleet.catalog import Rollout
+from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError, UnmetError
+from lorafleet.explanations import Phase, Progress
+from lorafleet.registry import progress, request_fields, rollout_edits
+from lorafleet.registry.calls import Context, caller, errors_as_status
+from lorafleet.registry.catalog_store import Written
+from lorafleet.registry.fleet_view import FleetView
+from lorafleet.registry.handlers.base import Handlers
+from lorafleet.v1 import registry_pb2 as pb
+from lorafleet.wire.catalog import encode_adapter
+from lorafleet.wire.explanations import encode_progress
+
+#: Long enough for a worker that has only just loaded the old version to report it.
+_FIRST_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1
+#: Workers hold on for this long beyond the timeout, since their clocks may run ahead.
+_EXPIRY_MARGIN = timedelta(seconds=60)
+
+
+class RolloutHandlers(Handlers):
+    async def RollOutAlias(self, request: pb.RollOutAliasRequest, context: Context) -> None:
+        async with errors_as_status(context):
+            name, (alias, expected) = request.name, request_fields.alias_move(request)
+            timeout = request_fields.timeout(request)
+            expiry = datetime.now(UTC) + timedelta(seconds=timeout) + _EXPIRY_MARGIN
+            wanted = Rollout(uuid.uuid4().hex, alias, 0, request.version, expiry)
+            actor = caller(context)
+            # Shielded, so that a caller who leaves now cannot have it begin after it is abandoned.
+            beginning = asyncio.ensure_future(
+                self.write(name, context, lambda e: rollout_edits.begin(e, wanted, expected))
+            )
+            try:
+                written = await asyncio.shield(beginning)
+                rollout = written.after.adapter.rollout
+                done = Progress(Phase.DONE, "no other version had to be replaced")
+                if rollout and rollout.id == wanted.id:
+                    done = await self._warm(name, rollout, timeout, context)
+                    written = await self.write(
+                        name, context, lambda entry: rollout_edits.finish(entry, rollout)
+                    )
+            except BaseException:
+                await asyncio.shield(self._abandon(beginning, name, wanted.id, actor))
+                raise
+            adapter = encode_adapter(written.after.adapter)
+            await context.write(
+                pb.RollOutAliasResponse(progress=encode_progress(done), adapter=adapter)
+            )
+
+    async def _warm(
+        self, name: str, rollout: Rollout, timeout: float, context: Context
+    ) -> Progress:
+        deadline, said = time.monotonic() + timeout, None
+        stays = f"{name}:{rollout.alias} stays at version {rollout.from_version}"
+        await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+        while True:
+            started = time.monotonic()
+            with suppress(UnavailableError):  # the workers go on loading meanwhile
+                found = await self._progress(name, rollout)
+                if found.phase is Phase.DONE:
+                    return found
+                if found != said:
+                    await context.write(pb.RollOutAliasResponse(progress=encode_progress(found)))
+                    said = found
+                if found.phase is Phase.STUCK:
+                    raise UnmetError(f"{stays}, since not every worker can load the next")
+            now = time.monotonic()
+            if now >= deadline:
+                raise DeadlineError(f"{stays}, since the workers were not ready in {timeout:g} s")
+            await asyncio.sleep(min(max(_PAUSE_SECONDS, 4 * (now - started)), deadline - now))
+
+    async def _progress(self, name: str, rollout: Rollout) -> Progress:
+        await self.feed.refresh()
+        entry = rollout_edits.check(self.feed.catalog.get(name), name, rollout)
+        workers = {worker.name: worker for worker in await to_thread(self.fleet.workers)}
+        holdings = await to_thread(self.placements.holdings, [name], other_failures=False)
+        view = FleetView({name: entry}, self.feed.licensing, workers, holdings)
+        return progress.of_rollout(view, entry, rollout)
+
+    async def _abandon(
+        self, beginning: asyncio.Future[Written], name: str, rollout_id: str, actor: str
+    ) -> None:
+        with suppress(LorafleetError):  # it never began, or it is left to expire
+            await beginning
+            await to_thread(
+                self.catalog.write, name, actor, lambda e: rollout_edits.abandon(e, rollout_id)
+            )
+            await self.catch_up()

@@ -1,0 +1,44 @@
+"""What each step of a warm rollout does to an adapter's entry. No I/O."""
+
+from dataclasses import replace
+
+from lorafleet.catalog import Rollout
+from lorafleet.errors import ConflictError, NotFoundError
+from lorafleet.registry.edits import Edit, revised, set_alias
+from lorafleet.resolving import CatalogEntry
+
+
+def begin(entry: CatalogEntry, wanted: Rollout, expected: int | None) -> Edit:
+    """An alias that is new, or there already, has nothing to wait for and is just set."""
+    move = set_alias(entry, wanted.alias, wanted.to_version, expected)
+    current = entry.adapter.aliases.get(wanted.alias)
+    if current in (None, wanted.to_version):
+        return move
+    started = revised(entry, rollout=replace(wanted, from_version=current))
+    return Edit(started, "rollout.started", move.details)
+
+
+def check(entry: CatalogEntry | None, name: str, rollout: Rollout) -> CatalogEntry:
+    """Refuse to go on with a rollout that another write has overtaken."""
+    if entry is None:
+        raise NotFoundError(f"{name} was deleted during the rollout")
+    finish(entry, rollout)
+    return entry
+
+
+def finish(entry: CatalogEntry, rollout: Rollout) -> Edit:
+    if entry.adapter.rollout != rollout:
+        raise ConflictError(
+            f"a later rollout of {entry.adapter.name} took this one's place, so this one moved "
+            "nothing; look again, then retry"
+        )
+    ended = revised(entry, rollout=None)
+    return set_alias(ended, rollout.alias, rollout.to_version, rollout.from_version)
+
+
+def abandon(entry: CatalogEntry, rollout_id: str) -> Edit:
+    rollout, details = entry.adapter.rollout, {}
+    if rollout and rollout.id == rollout_id:
+        entry = revised(entry, rollout=None)
+        details = {"alias": rollout.alias, "version": str(rollout.to_version)}
+    return Edit(entry, "rollout.abandoned", details)

@@ -1,0 +1,104 @@
+"""Why a version is on a worker, or is not. No I/O."""
+
+from lorafleet.catalog import Version
+from lorafleet.errors import LicenseError, NoRoomError
+from lorafleet.explanations import Standing, Verdict
+from lorafleet.fleet import State, Tier, Worker
+from lorafleet.footprints import footprint
+from lorafleet.registry.fleet_view import NOTHING, FleetView, Holding
+from lorafleet.registry.pin_room import PinRoom, budget
+from lorafleet.resolving import revoked
+from lorafleet.sizes import format_size
+
+_Answer = tuple[Verdict, str]
+
+
+def standing(
+    view: FleetView, room: PinRoom, worker: Worker, version: Version, *, pinned: bool
+) -> Standing:
+    """For a request, or for the pin that applies to the worker."""
+    held = view.holders(version).get(worker.name, NOTHING)
+    if not worker.connected:
+        return silence(worker, version, held, pinned=pinned)
+    if pinned and not held.pinned and held.state == State.FAILED and not held.is_misfit:
+        held = NOTHING  # that was an earlier load; the pin's is still to come
+    answer = _barred(view, worker, version) or reported(worker, version, held)
+    if answer is None and pinned:
+        answer = Verdict.LOADING, "it is pinned there, and the worker is yet to report"
+    answer = answer or _too_large(worker, version)
+    if answer is None and not room.can_lease(worker, version):
+        answer = _no_room(room, worker, version)
+    answer = answer or (Verdict.ABSENT, "no pin or recent request asks for it there")
+    return Standing(worker.name, version.ref, *answer, pinned)
+
+
+def why_no_copy(view: FleetView, room: PinRoom, worker: Worker, version: Version) -> Standing:
+    """For a worker that a pin with too few copies has passed over."""
+    found = standing(view, room, worker, version, pinned=False)
+    if found.verdict not in (Verdict.ABSENT, Verdict.RESIDENT, Verdict.LOADING, Verdict.FAILED):
+        return found
+    answer: _Answer
+    if worker.draining:
+        answer = found.verdict, "it is draining, so it counts for no copy"
+    elif not room.can_pin(worker, version):
+        answer = _no_room(room, worker, version)
+    else:
+        return found
+    return Standing(worker.name, version.ref, *answer, pinned=False)
+
+
+def silence(worker: Worker, version: Version, held: Holding, *, pinned: bool) -> Standing:
+    detail = f"since {worker.last_seen_time:%Y-%m-%d %H:%M:%S}Z"
+    if worker.lost:
+        detail += ", past the grace period"
+    if held.state:
+        detail += f"; it last reported {held.state}"
+    return Standing(worker.name, version.ref, Verdict.SILENT, detail, pinned, worker.last_seen_time)
+
+
+def reported(worker: Worker, version: Version, held: Holding) -> _Answer | None:
+    """What the worker's own word amounts to, if it has given one."""
+    if held.is_misfit:
+        return Verdict.DOES_NOT_FIT, held.error
+    if held.error_reason == LicenseError.reason:  # the caller has found no ban, so it is over
+        return None
+    if held.error_reason == NoRoomError.reason:
+        return _too_large(worker, version) or (Verdict.NO_ROOM, held.error)
+    if held.state == State.FAILED:
+        return Verdict.FAILED, held.error
+    if held.state == State.RESIDENT:
+        where = "on the device" if held.tier == Tier.DEVICE else "in the host tier only"
+        return Verdict.RESIDENT, where
+    if held.state == State.WANTED:
+        return Verdict.LOADING, "waiting for memory, or for other loads"
+    return (Verdict.LOADING, "being read and verified") if held.state else None
+
+
+def _barred(view: FleetView, worker: Worker, version: Version) -> _Answer | None:
+    if version.revoked_reason is not None:
+        return Verdict.REVOKED, str(revoked(version))
+    if not view.permits(worker.pool, version):
+        return Verdict.FORBIDDEN, str(view.licensing.terms(worker.pool).refusal(version))
+    return None
+
+
+def _too_large(worker: Worker, version: Version) -> _Answer | None:
+    size, whole = footprint(version), budget(worker)
+    if size.fits_in(whole):
+        return None
+    tier = "device" if size.device > whole.device else "host"
+    return Verdict.DOES_NOT_FIT, (
+        f"{version.ref} needs {format_size(getattr(size, tier))} of {tier} memory, and even an "
+        f"empty budget of {format_size(getattr(whole, tier))} has no room for that; "
+        f"raise --{tier}-memory"
+    )
+
+
+def _no_room(room: PinRoom, worker: Worker, version: Version) -> _Answer:
+    parts = (footprint(version), room.pinned(worker), room.reserved(worker), budget(worker))
+    tier = "device" if sum(part.device for part in parts[:3]) > parts[3].device else "host"
+    size, pinned, reserved, whole = (format_size(getattr(part, tier)) for part in parts)
+    return Verdict.NO_ROOM, (
+        f"{version.ref} needs {size} of {tier} memory, but the budget is {whole}, of which pins "
+        f"hold {pinned} and must leave {reserved}; raise --{tier}-memory or unpin something"
+    )
