@@ -52,6 +52,8 @@ class Worker:
     draining: bool = False
     #: It has been silent for longer than the grace period.
     lost: bool = False
+    #: A hash of its base model's layers. Empty if its agent was told no base model.
+    base_shapes: str = ""
 
 
 @dataclass(frozen=True, slots=True)

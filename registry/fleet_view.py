@@ -52,6 +52,7 @@ class FleetView:
     #: Whole for the adapters in question. Of the others, failures are enough.
     holdings: Holdings
     _permitted: dict[tuple[str, str, str], bool] = field(default_factory=dict, init=False)
+    _misfits: dict[str, dict[str, str]] = field(default_factory=dict, init=False)
 
     def holders(self, version: Version) -> Mapping[str, Holding]:
         return self.holdings.get((version.name, version.number), {})
@@ -61,6 +62,25 @@ class FleetView:
         if key not in self._permitted:
             self._permitted[key] = self.licensing.terms(pool).refusal(version) is None
         return self._permitted[key]
+
+    def misfit_twin(self, worker: Worker, version: Version) -> str | None:
+        """A worker whose word that the version does not fit holds for this one too, or is its own.
+
+        Without that, a pin would try each worker of the wrong model in turn.
+        """
+        holders = self.holders(version)
+        if holders.get(worker.name, NOTHING).is_misfit:
+            return worker.name
+        # Saved copies of base weights can fit one model and not another of the same shapes.
+        if not worker.base_shapes or version.device_bytes != version.size_bytes:
+            return None
+        if version.ref not in self._misfits:
+            self._misfits[version.ref] = {
+                self.workers[name].base_shapes: name
+                for name, held in holders.items()
+                if held.is_misfit and name in self.workers
+            }
+        return self._misfits[version.ref].get(worker.base_shapes)
 
     def is_ready(self, worker: str, version: Version) -> bool:
         """Whether the worker says, as of now, that a pin holds the version on its device."""

@@ -163,7 +163,7 @@ def _choose(view: FleetView, room: PinRoom, order: Order, counted: list[str]) ->
     taken = {*pin.placed, *counted}
     fallback = None
     for worker in chain(cached, room.roomiest(pools, version)):
-        if worker.name not in taken and not holders.get(worker.name, NOTHING).is_misfit:
+        if worker.name not in taken and not view.misfit_twin(worker, version):
             if worker.hostname not in used or not has_other_machine:
                 return worker
             fallback = fallback or worker

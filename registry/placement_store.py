@@ -47,11 +47,11 @@ class PlacementStore:
         with self._database.read() as connection:
             return _holdings(connection.execute(_FAILED_COPIES))
 
-    def holdings(self, names: Collection[str], *, other_failures: bool = True) -> Holdings:
-        """All that workers say of these adapters, and by default the failures of the rest."""
+    def holdings(self, names: Collection[str]) -> Holdings:
+        """All that workers say of these adapters, and the failures of the rest."""
         listed = list(names)
         with self._database.read() as connection:
-            rows = list(connection.execute(_FAILURES)) if other_failures else []
+            rows = list(connection.execute(_FAILURES))
             for start in range(0, len(listed), _NAMES_PER_QUERY):
                 some = listed[start : start + _NAMES_PER_QUERY]
                 rows += connection.execute(_BY_NAMES, {"names": some})

@@ -9,6 +9,7 @@ from lorafleet.errors import LicenseError
 from lorafleet.explanations import Explanation, Phase, PinProgress, Progress, Standing, Verdict
 from lorafleet.fleet import State, Worker
 from lorafleet.registry import standings
+from lorafleet.registry.edits import set_alias
 from lorafleet.registry.fleet_view import NOTHING, FleetView, Order, orders
 from lorafleet.registry.pin_room import PinRoom
 from lorafleet.registry.placement import Placement, place
@@ -106,6 +107,9 @@ def of_rollout(view: FleetView, entry: CatalogEntry, rollout: Rollout) -> Progre
     ready = 0
     unready: list[Standing] = []
     passed_over: list[Standing] = []
+    moved = set_alias(entry, rollout.alias, new.number, None).entry or entry
+    room, later = PinRoom(view), PinRoom(replace(view, catalog={**view.catalog, old.name: moved}))
+    following = [pin for pin in entry.adapter.pins if pin.ref == f"{old.name}:{rollout.alias}"]
     for name, worker in view.workers.items():
         before, held = view.holders(old).get(name, NOTHING), view.holders(new).get(name, NOTHING)
         has_answered = held.rollout == rollout.id
@@ -115,7 +119,11 @@ def of_rollout(view: FleetView, entry: CatalogEntry, rollout: Rollout) -> Progre
             found = standings.silence(worker, new, held, pinned=held.pinned)
             (passed_over if worker.lost else unready).append(found)
         elif has_answered and held.is_warm:
-            ready += 1
+            is_pinned = any(pin.applies_to(name, worker.pool) for pin in following)
+            if is_pinned and (tight := standings.outgrown(room, later, worker, new)):
+                unready.append(tight)
+            else:
+                ready += 1
         else:
             answer = standings.reported(worker, new, held) if has_answered else None
             if has_answered and held.error_reason == LicenseError.reason:

@@ -10,9 +10,10 @@ from lorafleet.resolving import CatalogEntry
 
 def begin(entry: CatalogEntry, wanted: Rollout, expected: int | None) -> Edit:
     """An alias that is new, or there already, has nothing to wait for and is just set."""
-    move = set_alias(entry, wanted.alias, wanted.to_version, expected)
     current = entry.adapter.aliases.get(wanted.alias)
-    if current in (None, wanted.to_version):
+    is_there = current == wanted.to_version  # as when a call is repeated after a failover
+    move = set_alias(entry, wanted.alias, wanted.to_version, None if is_there else expected)
+    if current is None or is_there:
         return move
     started = revised(entry, rollout=replace(wanted, from_version=current))
     return Edit(started, "rollout.started", move.details)

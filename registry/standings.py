@@ -25,6 +25,12 @@ def standing(
     answer = _barred(view, worker, version) or reported(worker, version, held)
     if answer is None and pinned:
         answer = Verdict.LOADING, "it is pinned there, and the worker is yet to report"
+    if answer is None and (twin := view.misfit_twin(worker, version)):
+        error = view.holders(version)[twin].error
+        answer = (
+            Verdict.DOES_NOT_FIT,
+            f"its base model has the shapes of {twin}'s, which says: {error}",
+        )
     answer = answer or _too_large(worker, version)
     if answer is None and not room.can_lease(worker, version):
         answer = _no_room(room, worker, version)
@@ -45,6 +51,20 @@ def why_no_copy(view: FleetView, room: PinRoom, worker: Worker, version: Version
     else:
         return found
     return Standing(worker.name, version.ref, *answer, pinned=False)
+
+
+def outgrown(now: PinRoom, later: PinRoom, worker: Worker, version: Version) -> Standing | None:
+    """For a worker that has loaded a version, but could not keep it once its pins have moved."""
+    pinned, reserved, whole = later.pinned(worker), later.reserved(worker), budget(worker)
+    if pinned.fits_in(now.pinned(worker)) or (pinned + reserved).fits_in(whole):
+        return None
+    tier = "device" if (pinned + reserved).device > whole.device else "host"
+    sizes = [format_size(getattr(part, tier)) for part in (pinned, reserved, whole)]
+    detail = (
+        f"with {version.ref} its pins would hold {sizes[0]} of {tier} memory and must leave "
+        f"{sizes[1]}, but the budget is {sizes[2]}; raise --{tier}-memory or unpin something"
+    )
+    return Standing(worker.name, version.ref, Verdict.NO_ROOM, detail, pinned=True)
 
 
 def silence(worker: Worker, version: Version, held: Holding, *, pinned: bool) -> Standing:

@@ -847,7 +847,9 @@ class RollOutAliasRequest(_message.Message):
     version: _builtins.int
     """The number of the version to point at."""
     expected_version: _builtins.int
-    """If set, the alias moves only from this version. 0 means that it must not exist yet."""
+    """If set, the alias moves only from this version. 0 means that it must not exist yet.
+    An alias that names `version` already is no conflict, so a retry is safe.
+    """
     timeout_seconds: _builtins.float
     """How long to wait for the workers; 300 by default, and a day at most."""
     def __init__(

@@ -4,17 +4,20 @@ import asyncio
 import time
 import uuid
 from asyncio import to_thread
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from lorafleet.catalog import Rollout
 from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError, UnmetError
 from lorafleet.explanations import Phase, Progress
+from lorafleet.refs import check_name
 from lorafleet.registry import progress, request_fields, rollout_edits
 from lorafleet.registry.calls import Context, caller, errors_as_status
 from lorafleet.registry.catalog_store import Written
-from lorafleet.registry.fleet_view import FleetView
+from lorafleet.registry.edits import Edit
 from lorafleet.registry.handlers.base import Handlers
+from lorafleet.resolving import CatalogEntry
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_adapter
 from lorafleet.wire.explanations import encode_progress
@@ -29,14 +32,14 @@ _EXPIRY_MARGIN = timedelta(seconds=60)
 class RolloutHandlers(Handlers):
     async def RollOutAlias(self, request: pb.RollOutAliasRequest, context: Context) -> None:
         async with errors_as_status(context):
-            name, (alias, expected) = request.name, request_fields.alias_move(request)
+            name, (alias, expected) = check_name(request.name), request_fields.alias_move(request)
             timeout = request_fields.timeout(request)
             expiry = datetime.now(UTC) + timedelta(seconds=timeout) + _EXPIRY_MARGIN
             wanted = Rollout(uuid.uuid4().hex, alias, 0, request.version, expiry)
             actor = caller(context)
             # Shielded, so that a caller who leaves now cannot have it begin after it is abandoned.
             beginning = asyncio.ensure_future(
-                self.write(name, context, lambda e: rollout_edits.begin(e, wanted, expected))
+                self._step(name, actor, lambda e: rollout_edits.begin(e, wanted, expected))
             )
             try:
                 written = await asyncio.shield(beginning)
@@ -44,8 +47,8 @@ class RolloutHandlers(Handlers):
                 done = Progress(Phase.DONE, "no other version had to be replaced")
                 if rollout and rollout.id == wanted.id:
                     done = await self._warm(name, rollout, timeout, context)
-                    written = await self.write(
-                        name, context, lambda entry: rollout_edits.finish(entry, rollout)
+                    written = await self._step(
+                        name, actor, lambda entry: rollout_edits.finish(entry, rollout)
                     )
             except BaseException:
                 await asyncio.shield(self._abandon(beginning, name, wanted.id, actor))
@@ -78,19 +81,19 @@ class RolloutHandlers(Handlers):
             await asyncio.sleep(min(max(_PAUSE_SECONDS, 4 * (now - started)), deadline - now))
 
     async def _progress(self, name: str, rollout: Rollout) -> Progress:
-        await self.feed.refresh()
-        entry = rollout_edits.check(self.feed.catalog.get(name), name, rollout)
-        workers = {worker.name: worker for worker in await to_thread(self.fleet.workers)}
-        holdings = await to_thread(self.placements.holdings, [name], other_failures=False)
-        view = FleetView({name: entry}, self.feed.licensing, workers, holdings)
-        return progress.of_rollout(view, entry, rollout)
+        view = await self.view([name])
+        entry = rollout_edits.check(view.catalog.get(name), name, rollout)
+        return await to_thread(progress.of_rollout, view, entry, rollout)
 
     async def _abandon(
         self, beginning: asyncio.Future[Written], name: str, rollout_id: str, actor: str
     ) -> None:
         with suppress(LorafleetError):  # it never began, or it is left to expire
             await beginning
-            await to_thread(
-                self.catalog.write, name, actor, lambda e: rollout_edits.abandon(e, rollout_id)
-            )
-            await self.catch_up()
+            await self._step(name, actor, lambda entry: rollout_edits.abandon(entry, rollout_id))
+
+    async def _step(self, name: str, actor: str, decide: Callable[[CatalogEntry], Edit]) -> Written:
+        """Without the caller's request id, by which each step would pass for the one before."""
+        written = await to_thread(self.catalog.write, name, actor, decide)
+        await self.catch_up()
+        return written

@@ -43,6 +43,7 @@ def test_order_that_cannot_be_met_gives_each_reason_and_is_met_once_it_can_be(
     version = publish("art", license="CC-BY-NC-4.0")
     client.set_policy("strict", deny=["CC-BY-NC*"])
     start("a-misfit", base_model=base_model(32), device_memory="1GiB")
+    start("a-twin", base_model=base_model(32), device_memory="512MiB")
     start("b-banned", pool="strict")
     start("c-tiny", device_memory=1024)
     start("d-full", device_memory=slots(2, version), unpinned_memory=slots(2, version))
@@ -51,10 +52,12 @@ def test_order_that_cannot_be_met_gives_each_reason_and_is_met_once_it_can_be(
     client.pin("art", copies=1, wait=True)  # the roomiest worker is tried first
     wait_until(lambda: moves()[-1].details.get("because") == "a-misfit: does not fit")
     assert keepers("art") == {"e-good": 1}
+    assert client.inventory(worker="a-twin") == []
     assert "only 1 of 2 copies" in client.pin("art", copies=2)[1]
     told = run("pin", "art", "--copies", 2, "--wait", status=1).stderr
     for reason in (
         "a-misfit: does not fit: cannot load art:1",
+        "a-twin: does not fit: its base model has the shapes of a-misfit's",
         "b-banned: forbidden by licence",
         "c-tiny: does not fit: art:1 needs 4.5 KiB",
         "d-full: no room",
@@ -89,7 +92,9 @@ def test_lost_worker_is_replaced_and_no_other_copy_moves(
     assert sum("a" in workers for workers in before.values()) == 2
 
     stop(agents["a"])
-    wait_until(lambda: all(set(placed(name)) == {"b", "c"} == keepers(name).keys() for name in names))
+    wait_until(
+        lambda: all(set(placed(name)) == {"b", "c"} == keepers(name).keys() for name in names)
+    )
     assert [worker.lost for worker in client.workers()] == [True, False, False]
     start("a")
     assert not client.workers()[0].lost

@@ -67,7 +67,11 @@ def test_pin_that_a_policy_suspends_is_in_the_inventory(start, client, publish, 
     assert len(client.set_policy("prod", deny=["CC-BY-NC*"]).forbidden) == 1
     wait_until(lambda: client.inventory(worker="a")[0].tier is None)
     [entry] = client.inventory(worker="a")
-    assert (entry.state, entry.pinned, entry.error_reason) == (State.FAILED, True, "LICENSE_FORBIDDEN")
+    assert (entry.state, entry.pinned, entry.error_reason) == (
+        State.FAILED,
+        True,
+        "LICENSE_FORBIDDEN",
+    )
     assert "CC-BY-NC-4.0" in entry.error
     client.pin("art", wait=True)  # a pin on the whole fleet is for those that can serve it
     assert client.set_policy("prod", allow=["MIT"]).forbidden == ()

@@ -88,6 +88,14 @@ def test_nothing_moves_if_a_worker_cannot_load_it(start, run, client, publish):
             assert_serves(lease, old)
 
 
+def test_nothing_moves_if_a_pin_could_not_keep_the_larger_version(start, client, publish):
+    old, new = publish("sql"), publish("sql", rank=8, stage=True)
+    start("a", device_memory=old.size_bytes + new.size_bytes)
+    client.pin("sql", wait=True)
+    with pytest.raises(errors.UnmetError, match="a: no room: with sql:2 its pins would hold"):
+        client.set_alias("sql", "latest", 2, warm=True)
+
+
 def test_failed_rollout_can_be_run_again_at_once(start, client, publish, tmp_path):
     publish("sql")
     use(start("a"), "sql")
