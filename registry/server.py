@@ -17,6 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.fleet import DEFAULT_GRACE_SECONDS
 from lorafleet.registry import schema
 from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
@@ -27,6 +28,8 @@ from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
 from lorafleet.registry.following import follow_log
 from lorafleet.registry.license_store import LicenseStore
+from lorafleet.registry.placement_store import PlacementStore
+from lorafleet.registry.planner import keep_placed
 from lorafleet.registry.registrar import Registrar
 from lorafleet.registry.roster import Roster
 from lorafleet.registry.routing_store import RoutingStore
@@ -52,6 +55,7 @@ async def serving(
     allowed_sources: Sequence[str] = (),
     *,
     event_retention: timedelta | None = None,
+    worker_grace: timedelta = timedelta(seconds=DEFAULT_GRACE_SECONDS),
     grace: float = 1.0,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop while the block runs. Yields the bound address.
@@ -82,7 +86,8 @@ async def serving(
         stack.callback(registrar.close)
 
         server = grpc.aio.server(options=SERVER_OPTIONS)
-        registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar)
+        placements = PlacementStore(database)
+        registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar, placements)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
         AgentStream(catalog, roster, feed).add_to(server)
         routing = Routing(feed, RoutingView(RoutingStore(database)))
@@ -97,6 +102,8 @@ async def serving(
         stack.push_async_callback(server.stop, grace)
         following = follow_log(database, feed, partial(_set_health, health_service))
         stack.callback(asyncio.create_task(following).cancel)
+        planning = keep_placed(placements, fleet, feed, worker_grace)
+        stack.callback(asyncio.create_task(planning).cancel)
         stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         log.info("serving on %s, with the catalog in %s", address, database.description)
         reach = (

@@ -107,6 +107,7 @@ class Agent(LeaseSource):
             budget.host,
             engine_url=check_engine_url(engine_url) if engine_url else "",
             unpinned_bytes=unpinned,
+            base_shapes=base.shapes_hash() if base else "",
         )
         self._pid = os.getpid()
         self._stopped = threading.Event()

@@ -15,6 +15,7 @@ import typer
 from lorafleet.cli.daemon import needs_extra, setting, start_logging
 from lorafleet.client import absolute_uri
 from lorafleet.errors import PreconditionError
+from lorafleet.fleet import DEFAULT_GRACE_SECONDS
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
@@ -38,9 +39,13 @@ def serve(
         str | None,
         setting("EVENT_RETENTION", "AGE", "Such as 90d or 12h; by default every event is kept."),
     ] = None,
+    worker_grace: Annotated[
+        str, setting("WORKER_GRACE", "AGE", "The silence after which a worker's copies move.")
+    ] = f"{DEFAULT_GRACE_SECONDS}s",
 ) -> None:
     """Run the registry."""
-    retention = _parse_age(event_retention) if event_retention else None
+    retention = _parse_age(event_retention, "--event-retention") if event_retention else None
+    grace = _parse_age(worker_grace, "--worker-grace")
     start_logging()
     with needs_extra("registry"):
         from lorafleet.registry.server import serving, sqlite_url
@@ -49,7 +54,9 @@ def serve(
         url = database or sqlite_url(_created(folder) / "registry.db")
         store_uri = absolute_uri(store or folder / "store")
         allowed = [absolute_uri(source) for source in allow_source or ()]
-        service = serving(listen, url, store_uri, allowed, event_retention=retention)
+        service = serving(
+            listen, url, store_uri, allowed, event_retention=retention, worker_grace=grace
+        )
         asyncio.run(_until_signalled(service))
 
 
@@ -62,12 +69,10 @@ async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None
         await stop.wait()
 
 
-def _parse_age(text: str) -> timedelta:
+def _parse_age(text: str, option: str) -> timedelta:
     match = re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", text)
     if not match:
-        raise typer.BadParameter(
-            "write it like 90d, 12h, 30m or 45s", param_hint="--event-retention"
-        )
+        raise typer.BadParameter("write it like 90d, 12h, 30m or 45s", param_hint=option)
     return timedelta(seconds=int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]])
 
 

@@ -1,5 +1,6 @@
 """The model that an agent's adapters must fit."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -24,10 +25,15 @@ class BaseModel:
         self.name = name
         self._matcher = Matcher(with_experts(architecture))
         self._compare = compare
+        self._architecture = architecture
 
     def check(self, layout: Layout, adapter: str = "the adapter") -> None:
         """Raise `ModelMismatchError`, which names `adapter`, unless every module fits. No I/O."""
         self._matcher.match(module_shapes(layout), layout.dialect, adapter)
+
+    def shapes_hash(self) -> str:
+        """Two models with the same hash get the same answers from `check`."""
+        return hashlib.sha256(repr(self._architecture).encode()).hexdigest()[:32]
 
     def name_warning(self, adapter_base_model: str) -> str | None:
         """A warning, if the adapter says that it was trained on a model of another name."""
