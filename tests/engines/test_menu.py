@@ -7,7 +7,13 @@ from torch import nn
 
 from lorafleet import AgentClient
 from lorafleet.engines.torch import LoraRuntime
-from lorafleet.errors import InvalidArgumentError, NotFoundError, PreconditionError, StrengthError
+from lorafleet.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    PreconditionError,
+    StrengthError,
+    UnavailableError,
+)
 from tests.support.adapters import write_adapter
 from tests.support.shared_agent import shared_agent
 
@@ -133,6 +139,15 @@ def test_bad_strength_tells_nothing_of_an_adapter_outside_the_allow_list(shared)
 def test_version_given_twice_is_refused_since_its_strengths_would_add_up(shared):
     runtime = LoraRuntime(model(), shared.agent)
     assert "sql:1 twice" in refusal(runtime, ["sql", "tone", "sql:1"], InvalidArgumentError)
+
+
+def test_absent_agent_is_reported_without_the_path_of_its_socket(host_dir):
+    with AgentClient(host_dir / "absent.sock") as absent:
+        runtime = LoraRuntime(model(), absent)
+        with pytest.raises(UnavailableError) as refused, runtime.use("sql", timeout=0):
+            pass
+    assert str(host_dir) not in str(refused.value)
+    assert str(host_dir) in refused.value.__notes__[0]
 
 
 def test_object_that_is_no_model_is_refused(shared):
