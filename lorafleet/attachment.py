@@ -111,7 +111,7 @@ class Attachment:
                 self._receive(message)
         except grpc.RpcError:
             if self._call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                error = UnavailableError(f"the agent at {self._path} has too many clients")
+                error = self._unavailable("the agent has too many clients")
         finally:
             with self._lock:
                 self.ended.set()
@@ -183,13 +183,19 @@ class Attachment:
             return self._waiting.pop(request_id, None)
 
     def _unanswered(self) -> LorafleetError:
-        return UnavailableError(
-            f"no agent answers at {self._path}; "
+        return self._unavailable(
+            "no agent answers at its socket; "
             "start one with `lorafleet agent --socket`, as the same user"
         )
 
     def _lost(self) -> LorafleetError:
-        return UnavailableError(f"the connection to the agent at {self._path} ended; try again")
+        return self._unavailable("the connection to the agent ended; try again")
+
+    def _unavailable(self, message: str) -> LorafleetError:
+        # Servers pass the message on to their clients. The note shows only in a traceback.
+        error = UnavailableError(message)
+        error.add_note(f"The agent's socket is {self._path}.")
+        return error
 
 
 @dataclass(frozen=True, slots=True)
