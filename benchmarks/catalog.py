@@ -1,18 +1,14 @@
 """Measures the registry with a large catalog and with a large file. Exits 1 on a missed target."""
 
 import argparse
-import hashlib
 import os
 import random
-import re
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,20 +16,15 @@ from unittest import mock
 
 import grpc
 import numpy
-import sqlalchemy as sa
-from safetensors.numpy import save_file
 
 from benchmarks.measuring import interleaved, timed
+from benchmarks.registries import digest_of, entry, fill, megabytes, name_of, write_adapter
 from lorafleet import Client
-from lorafleet.catalog import Adapter, Version
-from lorafleet.registry import catalog_rows, schema, tables
-from lorafleet.registry.database import Database
-from lorafleet.resolving import CatalogEntry
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
 from tests.support import services
 from tests.support.environment import isolated_environment
-from tests.support.processes import Lorafleet, free_port
+from tests.support.processes import Replica
 
 SMALL, LARGE = 1_000, 100_000
 MOST_SLOWDOWN = 2.0
@@ -41,16 +32,6 @@ MOST_GROWTH_MB = 150
 PAGE = 20
 #: The adapter that has half of all versions. The others have five each.
 DEEP = "deep"
-
-
-@dataclass(frozen=True)
-class Registry:
-    address: str
-    pid: int
-
-    def megabytes(self, field: str) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
 def large_catalog(kind: str, folder: Path) -> bool:
@@ -62,7 +43,7 @@ def large_catalog(kind: str, folder: Path) -> bool:
             url = f"sqlite:///{folder}/{size}.db"
             url = stack.enter_context(postgres.database()) if postgres else url
             _fill(url, size)
-            registry = stack.enter_context(_registry(folder, "--database", url))
+            registry = stack.enter_context(Replica(folder, "--database", url)).ready()
             channel = stack.enter_context(grpc.insecure_channel(registry.address))
             calls[size] = _calls(AdapterRegistryStub(channel), size)
         print(f"\n| {kind} | {SMALL:,} versions | {LARGE:,} | ratio |\n|---|--:|--:|--:|")
@@ -74,13 +55,13 @@ def large_catalog(kind: str, folder: Path) -> bool:
             held &= not missed
             ratio = f"{many / few:.2f}" + " **missed**" * missed
             print(f"| {what} | {few * 1e3:.2f} ms | {many * 1e3:.2f} ms | {ratio} |", flush=True)
-        print(f"| registry's memory | | {registry.megabytes('VmRSS'):.0f} MB | |")
+        print(f"| registry's memory | | {megabytes(registry.pid, 'VmRSS'):.0f} MB | |")
     return held
 
 
 def large_file(folder: Path) -> bool:
     """Prints what taking in 1 GB does to the registry. Returns whether its memory stayed low."""
-    tiny, large = _write_adapter(folder / "tiny", 1), _write_adapter(folder / "large", 240)
+    tiny, large = write_adapter(folder / "tiny", 1), write_adapter(folder / "large", 240)
     print("\n| 1 GB by | takes | memory grows | get: idle p50 | p50 | p99 | max |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     held = True
@@ -96,19 +77,19 @@ def large_file(folder: Path) -> bool:
         for number, (what, way) in enumerate(ways.items()):
             options = "--data-dir", folder / str(number), "--store", f"s3://{bucket.bucket}/store"
             with (
-                _registry(folder, *options) as registry,
-                Client(registry.address) as publisher,
+                Replica(folder, *options) as registry,
+                Client(registry.ready().address) as publisher,
                 Client(registry.address) as reader,
                 ThreadPoolExecutor(1) as thread,
             ):
                 way(publisher, tiny)
                 get = partial(timed, partial(reader.get, "a"))
                 idle = statistics.median(get() for _ in range(300))
-                before, busy = registry.megabytes("VmRSS"), []
+                before, busy = megabytes(registry.pid, "VmRSS"), []
                 running = thread.submit(timed, partial(way, publisher, large))
                 while not running.done():
                     busy.append(get())
-                growth = registry.megabytes("VmHWM") - before
+                growth = megabytes(registry.pid, "VmHWM") - before
                 held &= growth < MOST_GROWTH_MB
                 waits = idle, *numpy.percentile(busy, [50, 99, 100])
                 cells = [what, f"{running.result():.1f} s", f"{growth:.0f} MB"]
@@ -119,17 +100,8 @@ def large_file(folder: Path) -> bool:
     return held
 
 
-@contextmanager
-def _registry(folder: Path, *options: object) -> Iterator[Registry]:
-    port = free_port()
-    address = f"127.0.0.1:{port}"
-    with Lorafleet("serve", "--listen", address, *options, log=folder / f"{port}.log") as process:
-        process.wait_until(lambda: "serving on" in process.log)
-        yield Registry(address, process.pid)
-
-
 def _calls(stub: AdapterRegistryStub, size: int) -> dict[str, Callable[[], object]]:
-    names, choose = [_name(index) for index in range(size // 10)], random.Random(0).choice
+    names, choose = [name_of(index) for index in range(size // 10)], random.Random(0).choice
 
     def page(method: Any, request: Any, skip: int = 0) -> Callable[[], object]:
         while skip:
@@ -144,7 +116,7 @@ def _calls(stub: AdapterRegistryStub, size: int) -> dict[str, Callable[[], objec
     def adapters(skip: int = 0, **filters: Any) -> Callable[[], object]:
         return page(stub.ListAdapters, pb.ListAdaptersRequest(**filters), skip)
 
-    by_digest = pb.ResolveAdapterRequest(ref=f"{DEEP}@{_digest(DEEP, size // 2)}")
+    by_digest = pb.ResolveAdapterRequest(ref=f"{DEEP}@{digest_of(DEEP, size // 2)}")
     return {
         "get": lambda: stub.GetAdapter(pb.GetAdapterRequest(name=choose(names))),
         "get, the deep adapter": partial(stub.GetAdapter, pb.GetAdapterRequest(name=DEEP)),
@@ -165,64 +137,10 @@ def _calls(stub: AdapterRegistryStub, size: int) -> dict[str, Callable[[], objec
 
 
 def _fill(url: str, size: int) -> None:
-    """Write the rows of `size` registrations, without their files."""
-    count, now = size // 10, datetime.now(UTC)
+    count = size // 10
     # The rare ones come last, which is the worst place for a scan.
-    entries = [_entry(_name(i), 5, now, rare=i >= count - PAGE) for i in range(count)]
-    entries.append(_entry(DEEP, size // 2, now, rare=False))
-    versions = [version for entry in entries for version in entry.versions.values()]
-    event = {"event_id": "", "kind": "version.registered", "actor": "", "create_time": now}
-    with closing(Database(url)) as database:
-        schema.upgrade(database)
-        with database.write() as connection:
-            manifests = [{"digest": version.digest, "body": b""} for version in versions]
-            connection.execute(sa.insert(tables.manifests), manifests)
-            for entry in entries:
-                catalog_rows.save_entry(connection, None, entry)
-            events = [
-                event | {"revision": revision, "name": v.name, "details": {"digest": v.digest}}
-                for revision, v in enumerate(versions, 1)
-            ]
-            connection.execute(sa.insert(tables.events), events)
-            connection.execute(sa.update(tables.log_head).values(revision=size))
-            if not database.is_sqlite:
-                connection.exec_driver_sql("ANALYZE")  # as autovacuum would have, by this size
-
-
-def _entry(name: str, count: int, now: datetime, *, rare: bool) -> CatalogEntry:
-    first = Version(name, 1, "", "0" * 64, 1, 1, 8, "MIT", "acme/base", "", "", None, None, now)
-    versions = {
-        n: replace(first, number=n, digest=_digest(name, n), uri=f"s3://adapters/{name}/{n}")
-        for n in range(1, count + 1)
-    }
-    description = "Answers questions about one customer's data" + ", seldom" * rare
-    labels, aliases = {"all": "1", "rare": "yes" if rare else "no"}, {"latest": count}
-    adapter = Adapter(name, description, labels, 1, 0, 2, aliases, None, (), "1", now, now)
-    return CatalogEntry(adapter, versions)
-
-
-def _name(index: int) -> str:
-    return f"team/adapter-{index:06}"
-
-
-def _digest(name: str, number: int) -> str:
-    return "sha256:" + hashlib.sha256(f"{name}:{number}".encode()).hexdigest()
-
-
-def _write_adapter(folder: Path, modules: int) -> Path:
-    """Each module takes 4 MiB."""
-    matrix = numpy.random.default_rng(0).standard_normal((256, 4096)).astype(numpy.float16)
-    pair = {"A": matrix, "B": matrix.reshape(4096, 256)}
-    tensors = {
-        f"base_model.model.layers.{layer}.proj.lora_{role}.weight": tensor
-        for layer in range(modules)
-        for role, tensor in pair.items()
-    }
-    folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = '{"peft_type": "LORA", "r": 256, "lora_alpha": 256, "target_modules": ["proj"]}'
-    (folder / "adapter_config.json").write_text(config)
-    return folder
+    entries = [entry(name_of(i), 5, rare=i >= count - PAGE) for i in range(count)]
+    fill(url, [*entries, entry(DEEP, size // 2)])
 
 
 def main() -> int:

@@ -133,7 +133,9 @@ class Subscription:
         first = zlib.crc32(self._worker.name.encode())  # spreads a fleet over the replicas
         for turn in count():
             address = self._registries[(first + turn) % len(self._registries)]
-            error, had_synced = self._connect(address)
+            # A registry that is merely swamped gets longer, or no agent would ever get through.
+            patience = _ANSWER_SECONDS * min(1 + failures // len(self._registries), 4)
+            error, had_synced = self._connect(address, patience)
             if isinstance(error, ConflictError):
                 log.error("%s", error)
                 self._closed.set()
@@ -160,7 +162,7 @@ class Subscription:
                 lambda: self._unsent or self._closed.is_set(), random.uniform(0, longest)
             )
 
-    def _connect(self, address: str) -> tuple[LorafleetError, bool]:
+    def _connect(self, address: str, patience: float) -> tuple[LorafleetError, bool]:
         """Run one stream to its end. Returns why it ended, and whether it had worked."""
         peer = f"the registry at {address}"
         error: LorafleetError = UnavailableError(f"{peer} ended the stream")
@@ -170,7 +172,7 @@ class Subscription:
             self._channel = channel = open_channel(address)
             self._stream = stream = _Stream(AgentStreamStub(channel))
             call = stream.stub.Subscribe(self._requests(stream))
-        watchdog = threading.Timer(_ANSWER_SECONDS, lambda: stream.has_answered or call.cancel())
+        watchdog = threading.Timer(patience, lambda: stream.has_answered or call.cancel())
         watchdog.daemon = True
         watchdog.start()
         had_synced = False

@@ -90,3 +90,16 @@ class Lorafleet(Process):
         self, *args: object, log: Path, env: Mapping[str, str] | None = None, **options: Any
     ) -> None:
         super().__init__([sys.executable, "-m", "lorafleet", *args], log, env, **options)
+
+
+class Replica(Lorafleet):
+    """`lorafleet serve` on a loopback port. Its log, and by default its data, go in `folder`."""
+
+    def __init__(self, folder: Path, *options: object, address: str = "") -> None:
+        self.address = address or f"127.0.0.1:{free_port()}"
+        log = folder / f"{self.address}.log"
+        super().__init__("serve", "--listen", self.address, "--data-dir", folder, *options, log=log)
+
+    def ready(self, timeout: float = 60) -> Self:
+        self.wait_until(lambda: "serving on" in self.log, timeout)
+        return self

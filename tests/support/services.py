@@ -40,9 +40,9 @@ class MissingServiceError(Exception):
     """This machine has no way to run a server."""
 
 
-@dataclass(frozen=True)
 class PostgresServer:
-    port: int
+    def __init__(self, port: int) -> None:
+        self.port = port
 
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://lorafleet:{SECRET_KEY}@127.0.0.1:{self.port}/{database}"
@@ -71,6 +71,27 @@ class PostgresServer:
 
         with psycopg.connect(self.url(), autocommit=True, connect_timeout=10) as connection:
             connection.execute(statement)
+
+
+class LocalPostgres(PostgresServer):
+    """One that runs from local programs, so that a test can crash it."""
+
+    def __init__(self, programs: Path, folder: Path, options: Mapping[str, Any]) -> None:
+        super().__init__(free_port())
+        #: The folder of `pg_dump` and `pg_restore`.
+        self.programs = programs
+        self._folder = folder
+        self._options = options
+
+    def start(self) -> None:
+        command = [self.programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", self.port]
+        command += ["-c", "unix_socket_directories="]
+        self.process = Process(command, self._folder / "log", **self._options)
+        self.process.wait_until(self.is_ready)
+
+    def crash(self) -> None:
+        """Stop at once, with no checkpoint. The next start recovers from the write-ahead log."""
+        self.process.stop(signal.SIGQUIT)
 
 
 @dataclass(frozen=True)
@@ -129,6 +150,19 @@ def postgres_server() -> AbstractContextManager[PostgresServer]:
     if programs := _postgres_programs():
         return _local_postgres(programs)
     raise MissingServiceError("needs Postgres: start a Docker engine, or put initdb on PATH")
+
+
+def local_postgres() -> AbstractContextManager[LocalPostgres]:
+    if programs := _postgres_programs():
+        return _local_postgres(programs)
+    raise MissingServiceError("needs Postgres's own programs: put initdb on PATH")
+
+
+def pgbouncer(postgres: PostgresServer) -> AbstractContextManager[PostgresServer]:
+    """PgBouncer in transaction mode, in front of each of the server's databases."""
+    if program := shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer"):
+        return _local_pgbouncer(program, postgres)
+    raise MissingServiceError("needs PgBouncer: put pgbouncer on PATH")
 
 
 def s3_server(*, allow_moto: bool = True) -> AbstractContextManager[S3Server]:
@@ -208,28 +242,60 @@ def _postgres_programs() -> Path | None:
     return newest.parent if newest else None
 
 
+def _unprivileged(folder: str) -> dict[str, Any]:
+    """`Popen`'s options for a server that works in this folder and refuses to run as root."""
+    if os.geteuid() != 0:
+        return {"cwd": folder}
+    shutil.chown(folder, "nobody")
+    return {"cwd": folder, "user": "nobody", "group": 65534, "extra_groups": []}
+
+
 @contextmanager
-def _local_postgres(programs: Path) -> Iterator[PostgresServer]:
+def _local_postgres(programs: Path) -> Iterator[LocalPostgres]:
     with tempfile.TemporaryDirectory(prefix="lorafleet-postgres-") as folder:
-        options: dict[str, Any] = {"cwd": folder}
-        if os.geteuid() == 0:  # Postgres refuses to run as root
-            shutil.chown(folder, "nobody")
-            options |= {"user": "nobody", "group": 65534, "extra_groups": []}
+        options = _unprivileged(folder)
         Path(folder, "password").write_text(SECRET_KEY)
         shutil.chown(Path(folder, "password"), options.get("user", os.geteuid()))
         initdb = [programs / "initdb", "data", "--username=lorafleet", "--pwfile=password"]
         initdb += ["--auth=password", "--encoding=UTF8", "--locale=C", "--no-sync"]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
 
-        server = PostgresServer(free_port())
-        command = [programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", server.port]
-        command += ["-c", "unix_socket_directories="]
-        with Process(command, Path(folder, "log"), **options) as process:
+        server = LocalPostgres(programs, Path(folder), options)
+        try:
+            server.start()
+            yield server
+        finally:
+            server.crash()  # a clean stop would wait for every client to leave
+
+
+@contextmanager
+def _local_pgbouncer(program: str, postgres: PostgresServer) -> Iterator[PostgresServer]:
+    server = PostgresServer(free_port())
+    settings = f"""\
+[databases]
+* = host=127.0.0.1 port={postgres.port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {server.port}
+unix_socket_dir =
+auth_type = plain
+auth_file = users
+pool_mode = transaction
+default_pool_size = 4
+server_round_robin = 1
+server_login_retry = 1
+"""
+    with tempfile.TemporaryDirectory(prefix="lorafleet-pgbouncer-") as folder:
+        options = _unprivileged(folder)
+        for name, text in {"ini": settings, "users": f'"lorafleet" "{SECRET_KEY}"\n'}.items():
+            Path(folder, name).write_text(text)
+            Path(folder, name).chmod(0o644)
+        with Process([program, "ini"], Path(folder, "log"), **options) as process:
             try:
                 process.wait_until(server.is_ready)
                 yield server
             finally:
-                process.stop(signal.SIGQUIT)  # SIGTERM would wait for every client to leave
+                process.kill()
 
 
 @contextmanager
