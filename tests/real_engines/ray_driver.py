@@ -116,7 +116,7 @@ def engine_arguments(adapters, uri, load_format):
 
 def refusal(adapters, model, **config):
     try:
-        generate(ray.data.from_items([{}]), model, adapters, {}, **config)
+        generate(ray.data.range(1), model, adapters, {}, **config)
     except LorafleetError as error:
         return str(error)
 
