@@ -12,7 +12,8 @@ from tests.support.requirements import LEFT_OUT, in_ci, missing
 
 pytest_plugins = ["tests.support.fleet"]
 
-USED_MOTO = pytest.StashKey[bool]()
+# A property of a test's report, which reaches the summary from any process.
+USED_MOTO = ("s3", "moto")
 
 
 def pytest_configure(config):
@@ -30,13 +31,14 @@ def pytest_runtest_setup(item):
             pytest.skip(LEFT_OUT + "needs a CUDA device")
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def pytest_terminal_summary(terminalreporter):
     left_out = defaultdict(Counter)
     for report in terminalreporter.stats.get("skipped", []):
         _, marker, reason = report.longrepr[2].partition(LEFT_OUT)
         if marker:
             left_out[reason][report.nodeid.partition("::")[0]] += 1
-    used_moto = config.stash.get(USED_MOTO, False)
+    passed = terminalreporter.stats.get("passed", [])
+    used_moto = any(USED_MOTO in report.user_properties for report in passed)
     if left_out or used_moto:
         terminalreporter.section("left out on this machine")
     if used_moto:
@@ -58,19 +60,19 @@ def postgres_server():
 
 
 @pytest.fixture(scope="session")
-def s3_server(pytestconfig):
+def s3_server():
     try:
         starting = services.s3_server(allow_moto=not in_ci())
     except services.MissingServiceError as error:
         missing(str(error))
     with starting as server:
-        pytestconfig.stash[USED_MOTO] = server.kind == "moto"
         yield server
 
 
 @pytest.fixture
-def s3(s3_server, monkeypatch):
+def s3(s3_server, monkeypatch, record_property):
     """A new bucket. The environment points at its server, for child processes too."""
+    record_property("s3", s3_server.kind)
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server.new_bucket()
