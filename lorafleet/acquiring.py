@@ -85,8 +85,8 @@ class LeaseSource(ABC):
     def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
         """Leases on all the selections if they can be had at once, else a request. Never waits."""
 
-    def _offers(self, timeout: float | None) -> list[Offer]:
-        raise NotImplementedError
+    @abstractmethod
+    def _offers(self, timeout: float | None) -> list[Offer]: ...
 
     def offers(self, timeout: float | None = DEFAULT_TIMEOUT) -> list[Offer]:
         """The adapters that may be selected here, by name, as the agent knows them now."""

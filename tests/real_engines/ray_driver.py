@@ -18,7 +18,8 @@ ENGINE = {
     "dtype": "float32",
     "enforce_eager": True,
     "max_model_len": 256,
-    "max_num_seqs": 4,
+    # On a CPU, this vLLM gives a base request the adapter of another in its batch.
+    "max_num_seqs": 1,
     "max_num_batched_tokens": 256,
     "enable_lora": True,
     "max_lora_rank": 8,
@@ -67,6 +68,7 @@ def run_rows(job):
         adapters,
         {"temperature": 0, "max_tokens": 1, "logprobs": 1},
         engine_kwargs=ENGINE,
+        max_pending_requests=8,
         tokenize_stage=False,
         detokenize_stage=False,
         should_continue_on_error=True,
