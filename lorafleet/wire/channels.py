@@ -54,10 +54,6 @@ def registry_addresses(given: str | None) -> list[str]:
     return addresses
 
 
-def registry_address(given: str | None) -> str:
-    return given or os.environ.get("LORAFLEET_REGISTRY") or DEFAULT_REGISTRY
-
-
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not (port.isascii() and port.isdigit()) or int(port) > 65535:

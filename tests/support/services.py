@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tests.support.environment import ACCESS_KEY, REGION, SECRET_KEY
 from tests.support.processes import Process, free_port
@@ -27,6 +27,8 @@ POSTGRES_IMAGE = "postgres:17"
 S3_IMAGE = "chrislusf/seaweedfs:4.46"
 
 NEEDS_REAL_S3 = "needs a real S3 server: start a Docker engine, or put minio on PATH"
+
+_NOBODY = 65534
 
 _MINIO_SETTINGS = {
     "MINIO_ROOT_USER": ACCESS_KEY,
@@ -76,17 +78,17 @@ class PostgresServer:
 class LocalPostgres(PostgresServer):
     """One that runs from local programs, so that a test can crash it."""
 
-    def __init__(self, programs: Path, folder: Path, options: Mapping[str, Any]) -> None:
+    def __init__(self, programs: Path, folder: Path, prefix: list[str]) -> None:
         super().__init__(free_port())
         #: The folder of `pg_dump` and `pg_restore`.
         self.programs = programs
         self._folder = folder
-        self._options = options
+        self._prefix = prefix
 
     def start(self) -> None:
         command = [self.programs / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", self.port]
         command += ["-c", "unix_socket_directories="]
-        self.process = Process(command, self._folder / "log", **self._options)
+        self.process = Process([*self._prefix, *command], self._folder / "log", cwd=self._folder)
         self.process.wait_until(self.is_ready)
 
     def crash(self) -> None:
@@ -242,25 +244,27 @@ def _postgres_programs() -> Path | None:
     return newest.parent if newest else None
 
 
-def _unprivileged(folder: str) -> dict[str, Any]:
-    """`Popen`'s options for a server that works in this folder and refuses to run as root."""
+def _unprivileged(folder: str) -> list[str]:
+    """What goes before the command of a server that refuses to run as root. It gets the folder."""
     if os.geteuid() != 0:
-        return {"cwd": folder}
-    shutil.chown(folder, "nobody")
-    return {"cwd": folder, "user": "nobody", "group": 65534, "extra_groups": []}
+        return []
+    for path in (folder, *Path(folder).iterdir()):
+        shutil.chown(path, _NOBODY)
+    # `Popen(user=…)` would fork, which aborts the child while gRPC's threads are busy.
+    drop = f"os.setgroups([]); os.setgid({_NOBODY}); os.setuid({_NOBODY})"
+    return [sys.executable, "-ISc", f"import os, sys; {drop}; os.execv(sys.argv[1], sys.argv[1:])"]
 
 
 @contextmanager
 def _local_postgres(programs: Path) -> Iterator[LocalPostgres]:
     with tempfile.TemporaryDirectory(prefix="lorafleet-postgres-") as folder:
-        options = _unprivileged(folder)
         Path(folder, "password").write_text(SECRET_KEY)
-        shutil.chown(Path(folder, "password"), options.get("user", os.geteuid()))
+        prefix = _unprivileged(folder)
         initdb = [programs / "initdb", "data", "--username=lorafleet", "--pwfile=password"]
         initdb += ["--auth=password", "--encoding=UTF8", "--locale=C", "--no-sync"]
-        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
+        subprocess.run([*prefix, *initdb], check=True, stdout=subprocess.DEVNULL, cwd=folder)
 
-        server = LocalPostgres(programs, Path(folder), options)
+        server = LocalPostgres(programs, Path(folder), prefix)
         try:
             server.start()
             yield server
@@ -286,11 +290,10 @@ server_round_robin = 1
 server_login_retry = 1
 """
     with tempfile.TemporaryDirectory(prefix="lorafleet-pgbouncer-") as folder:
-        options = _unprivileged(folder)
-        for name, text in {"ini": settings, "users": f'"lorafleet" "{SECRET_KEY}"\n'}.items():
-            Path(folder, name).write_text(text)
-            Path(folder, name).chmod(0o644)
-        with Process([program, "ini"], Path(folder, "log"), **options) as process:
+        Path(folder, "ini").write_text(settings)
+        Path(folder, "users").write_text(f'"lorafleet" "{SECRET_KEY}"\n')
+        command = [*_unprivileged(folder), program, "ini"]
+        with Process(command, Path(folder, "log"), cwd=folder) as process:
             try:
                 process.wait_until(server.is_ready)
                 yield server

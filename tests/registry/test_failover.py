@@ -1,0 +1,130 @@
+"""A client with two replicas, of which the first fails at the worst moment."""
+
+import asyncio
+from contextlib import closing
+from datetime import UTC, datetime
+
+import pytest
+
+from lorafleet import Client, errors
+from lorafleet.catalog import Pin
+from lorafleet.registry import feed, following, receipts
+from lorafleet.registry.database import Database
+from lorafleet.registry.event_store import EventStore
+from lorafleet.registry.feed import Feed
+from lorafleet.v1.registry_pb2 import RevokeVersionRequest
+from lorafleet.wire import failover
+from lorafleet.wire.channels import REQUEST_ID_HEADER
+from tests.support.adapters import write_adapter
+from tests.support.fleet import RegistryThread
+from tests.support.processes import free_port
+
+
+@pytest.fixture
+def second(registry, tmp_path):
+    with RegistryThread(registry.database_url, store=tmp_path / "store") as running:
+        yield running
+
+
+@pytest.fixture
+def both(registry, second):
+    with Client(f"{registry.address}, {second.address}") as connected:
+        yield connected
+
+
+@pytest.fixture
+def lose_reply(monkeypatch):
+    """`lose_reply(call)` fails the call's first try after its commit, and checks that it did."""
+    publish, losses = Feed.publish, []
+
+    async def publish_or_fail(self):
+        await publish(self)
+        if losses:
+            raise losses.pop()
+
+    def run(call):
+        losses.append(errors.UnavailableError("the reply was lost"))
+        result = call()
+        assert not losses
+        return result
+
+    monkeypatch.setattr(Feed, "publish", publish_or_fail)
+    return run
+
+
+def test_each_write_whose_reply_is_lost_happens_once_and_is_answered(
+    both, lose_reply, connect, tmp_path
+):
+    def once(call):
+        before = len(both.events())
+        result = lose_reply(call)
+        assert len(both.events()) == before + 1
+        return result
+
+    one, two, three = (write_adapter(tmp_path / str(seed), seed=seed) for seed in range(3))
+    connect().sync()
+    assert once(lambda: both.register("a", one)).created
+    assert once(lambda: both.push("a", two)).created
+    etag = both.register("a", three).adapter.etag
+    etag = once(lambda: both.update("a", description="new", etag=etag)).etag
+    assert once(lambda: both.correct("a", license="MIT", etag=etag)).version.license == "MIT"
+    assert once(lambda: both.set_alias("a", "prod", 1, expected_version=0)).aliases["prod"] == 1
+    assert once(lambda: both.rollback("a")).number == both.resolve("a").version == 2
+    assert "no connected worker" in once(lambda: both.pin("a:1", pool="eu"))[0]
+    assert once(lambda: both.unpin("a:1")) == [Pin("a:1", pool="eu")]
+    assert once(lambda: both.prefetch("a")) == once(lambda: both.evict("a")) == ["gpu-0"]
+    assert once(lambda: both.revoke("a")).number == 2
+    once(lambda: both.set_policy("eu", deny=["MIT"]))
+    once(lambda: both.set_base_license("acme/base", "MIT"))
+    once(lambda: both.delete("a"))
+
+
+def test_repeat_leaves_alone_what_was_written_between_the_tries(stub, client, publish):
+    def revoke_latest():
+        request = RevokeVersionRequest(ref="a:latest")
+        return stub.RevokeVersion(request, metadata=[(REQUEST_ID_HEADER, "x")]).version.number
+
+    publish("a")
+    assert revoke_latest() == 1
+    publish("a")
+    assert revoke_latest() == 1
+    assert client.resolve("a").version == 2
+
+
+def test_receipts_are_kept_only_for_their_lifetime(client, publish, registry_database):
+    publish("a")
+    client.update("a", description="new")
+    with closing(Database(registry_database)) as database:
+        for age, left in ((receipts.LIFETIME / 2, 1), (receipts.LIFETIME, 0)):
+            EventStore(database).trim_receipts(datetime.now(UTC) + age)
+            with database.read() as connection:
+                assert connection.exec_driver_sql("SELECT count(*) FROM receipts").scalar() == left
+
+
+def test_any_replica_resolves_what_another_acknowledged(monkeypatch, request, client, publish):
+    async def never(self):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(following._Alarm, "wait", never)
+    monkeypatch.setattr(feed, "FRESH_SECONDS", 0.1)  # longer than a write takes by itself
+    publish("a"), publish("a")
+    with Client(request.getfixturevalue("second").address) as other:
+        for number in (1, 2, 1):
+            other.resolve("a")
+            client.set_alias("a", "latest", number)
+            assert other.resolve("a").version == number
+
+
+def test_client_gives_up_once_every_replica_stays_down(monkeypatch):
+    monkeypatch.setattr(failover, "PATIENCE_SECONDS", 0.5)
+    addresses = f"127.0.0.1:{free_port()},127.0.0.1:{free_port()}"
+    with Client(addresses) as client:
+        for call in (client.adapters, lambda: next(client.watch())):
+            with pytest.raises(errors.UnavailableError, match=addresses):
+                call()
+
+
+@pytest.mark.parametrize("listed", ["127.0.0.1:1,", "127.0.0.1:1,other", "127.0.0.1:1,,[::1]:2"])
+def test_list_with_a_bad_address_is_refused(listed):
+    with pytest.raises(errors.InvalidArgumentError, match="is not an address"):
+        Client(listed)
