@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from lorafleet.fleet import State, Tier
-from lorafleet.registry import planner
+from lorafleet.registry import absences, planner
 from tests.cli.conftest import run  # noqa: F401
 from tests.support.fleet import RegistryThread
 from tests.support.waiting import wait_until
@@ -22,6 +22,7 @@ def grace():
 def registry(registry_database, tmp_path, grace, monkeypatch):
     monkeypatch.setattr(planner, "LEASE_SECONDS", 0.6)
     monkeypatch.setattr(planner, "_SHORTEST_PAUSE_SECONDS", 0.03)
+    monkeypatch.setattr(absences, "RETURN_SECONDS", 0)
     with RegistryThread(registry_database, store=tmp_path / "store", worker_grace=grace) as running:
         yield running
 

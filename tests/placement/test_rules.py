@@ -1,0 +1,172 @@
+"""The planner's decisions, without I/O."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pytest
+
+from lorafleet.catalog import Adapter, Pin, Version
+from lorafleet.fleet import Worker
+from lorafleet.licensing import Licensing
+from lorafleet.registry import edits, placement
+from lorafleet.registry.absences import RETURN_SECONDS, Absences
+from lorafleet.registry.fleet_view import FleetView, Holding
+from lorafleet.resolving import CatalogEntry
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+WARM = Holding("resident", "device", pinned=True)
+
+
+def worker(name, machine=None, room=1000):
+    machine = machine or name
+    return Worker(name, "p", "cpu", machine, room, room, connected=True, unpinned_bytes=0)
+
+
+def failure(reason):
+    return Holding("failed", pinned=True, error="it went wrong", error_reason=reason)
+
+
+class Fleet:
+    """Agents that load whatever they are given, but for the failures that a test sets."""
+
+    def __init__(self, *workers):
+        self.workers = {each.name: each for each in workers}
+        self.catalog, self.holdings, self.failures = {}, {}, {}
+
+    def pin(self, name, copies, size=10):
+        version = Version(name, 1, name, "", size, size, 1, "", "", "", "", None, None, NOW)
+        pins = (Pin(f"{name}:1", copies=copies),)
+        adapter = Adapter(name, "", {}, 1, 0, 2, {}, None, pins, "", NOW, NOW)
+        self.catalog[name] = CatalogEntry(adapter, {1: version})
+
+    def change(self, name, **fields):
+        self.workers[name] = replace(self.workers[name], **fields)
+
+    def placed(self):
+        return {name: entry.adapter.pins[0].placed for name, entry in self.catalog.items()}
+
+    def step(self):
+        view = FleetView(dict(self.catalog), Licensing(), self.workers, self.holdings)
+        changes = list(placement.plan(view, placement.unsettled(view)))
+        for change in changes:
+            name = change.order.version.name
+            self.catalog[name] = edits.place(self.catalog[name], change).entry
+        return changes
+
+    def settle(self):
+        for _ in range(20):
+            changes = self.step()
+            for name, placed in self.placed().items():
+                self.holdings[name, 1] = {each: self.failures.get(each, WARM) for each in placed}
+            if not changes and not self.step():
+                return self.placed()
+        raise AssertionError("the planner never comes to rest")
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_fleet_is_filled_within_its_room_and_a_loss_moves_only_its_own_copies(seed):
+    rng = random.Random(seed)
+    names = [f"w{number}" for number in range(rng.randint(2, 12))]
+    fleet = Fleet(*(worker(name, rng.choice("xyz"), rng.randint(20, 200)) for name in names))
+    for number in range(rng.randint(1, 20)):
+        fleet.pin(f"a{number}", rng.randint(1, 4), rng.randint(1, 60))
+    before = fleet.settle()
+    victim = rng.choice(names)
+    fleet.change(victim, connected=False, lost=True)
+    after = fleet.settle()
+
+    sizes = {name: entry.versions[1].size_bytes for name, entry in fleet.catalog.items()}
+    free = {name: each.device_budget_bytes for name, each in fleet.workers.items()}
+    for name, placed in after.items():
+        assert set(before[name]) - {victim} <= set(placed)
+        assert victim in before[name] or placed[: len(before[name])] == before[name]
+        for each in placed:
+            free[each] -= sizes[name]
+    assert min(free.values()) >= 0
+    for name, placed in after.items():
+        living = set(placed) - {victim}
+        missing = fleet.catalog[name].adapter.pins[0].copies - len(living)
+        able = [w for w in names if w != victim and w not in living and free[w] >= sizes[name]]
+        assert missing == 0 or (missing > 0 and not able)
+
+
+def test_copies_spread_over_machines_and_then_evenly():
+    fleet = Fleet(*(worker(f"{machine}{gpu}", machine) for machine in "xyz" for gpu in range(4)))
+    for number in range(40):
+        fleet.pin(f"a{number}", copies=3)
+    placed = fleet.settle().values()
+    assert all({name[0] for name in each} == set("xyz") for each in placed)
+    assert set(Counter(name for each in placed for name in each).values()) == {10}
+
+
+def test_worker_that_has_it_cached_is_preferred_but_not_over_another_machine():
+    fleet = Fleet(worker("a", "x"), worker("b", "y", room=50), worker("c", "y", room=50))
+    fleet.holdings["sql", 1] = dict.fromkeys("bc", Holding("resident", "host"))
+    fleet.pin("sql", copies=2)
+    assert fleet.settle() == {"sql": ("b", "a")}
+
+
+def test_drained_worker_keeps_its_copy_while_the_replacement_loads_and_undraining_ends_that():
+    fleet = Fleet(worker("a"), worker("b"))
+    fleet.pin("sql", copies=1)
+    fleet.settle()
+    fleet.change("a", draining=True)
+    fleet.step()
+    assert (fleet.step(), fleet.placed()) == ([], {"sql": ("a", "b")})
+    fleet.change("a", draining=False)
+    fleet.step()
+    assert fleet.placed() == {"sql": ("a",)}
+
+
+def test_failed_load_is_blamed_on_the_worker_only_if_another_has_the_version():
+    fleet = Fleet(*map(worker, "abcdefgh"))
+    fleet.failures = dict.fromkeys("abcdefgh", failure("UNAVAILABLE"))
+    fleet.pin("sql", copies=2)
+    assert fleet.settle() == {"sql": ("a", "b")}
+    del fleet.failures["a"]
+    assert fleet.settle() == {"sql": ("a", "b", "c", "d")}  # and it spreads no further
+    del fleet.failures["c"]
+    assert fleet.settle() == {"sql": ("a", "c")}
+
+
+def test_worker_that_says_it_has_no_room_is_replaced_for_good():
+    fleet = Fleet(worker("a", room=2000), worker("b"))
+    fleet.failures["a"] = failure("NO_ROOM")
+    fleet.pin("sql", copies=1)
+    assert fleet.settle() == {"sql": ("b",)}
+
+
+def test_plan_for_a_pin_that_has_changed_since_is_not_applied():
+    fleet = Fleet(worker("a"))
+    fleet.pin("sql", copies=1)
+    [change] = fleet.step()
+    fleet.pin("sql", copies=2)
+    assert edits.place(fleet.catalog["sql"], change) is None
+
+
+def first_loss(absences, workers, start):
+    return next(now for now in range(start, start + 999) if absences.newly_lost(workers, now))
+
+
+def test_worker_is_lost_after_the_grace_period_which_each_return_begins_afresh():
+    absences, other = Absences(grace=60), worker("b")
+    absences.newly_lost([other], 0)
+    silent = replace(worker("a"), connected=False, last_seen_time=NOW)
+    assert first_loss(absences, [silent, other], 1) == 61
+    again = replace(silent, last_seen_time=NOW.replace(minute=1))
+    assert first_loss(absences, [again, other], 62) == 122
+
+
+@pytest.mark.parametrize("outage", ["database", "frozen", "unreachable"])
+def test_silence_during_an_outage_of_the_registry_does_not_count(outage):
+    absences, other = Absences(grace=60), worker("b")
+    silent = replace(worker("a"), connected=False, last_seen_time=NOW)
+    for now in range(1000):
+        if now < 50 or outage == "unreachable":
+            assert not absences.newly_lost([silent, replace(other, connected=now < 50)], now)
+    if outage == "database":
+        absences.newly_lost([silent, other], 999)
+        absences.interrupt()
+    assert first_loss(absences, [silent, other], 1000) >= 999 + RETURN_SECONDS + 60
