@@ -1,11 +1,9 @@
 """The registry's Python client."""
 
-import getpass
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
-from urllib.parse import quote
+from typing import Any, TypedDict, Unpack
 
 import grpc
 from google.protobuf.field_mask_pb2 import FieldMask
@@ -15,7 +13,6 @@ from lorafleet.catalog import (
     Adapter,
     Correction,
     Event,
-    Pin,
     Registration,
     Resolution,
     StoredCopy,
@@ -25,33 +22,28 @@ from lorafleet.errors import (
     DeadlineError,
     InvalidArgumentError,
     LorafleetError,
-    NotFoundError,
     UnmetError,
 )
-from lorafleet.explanations import DEFAULT_WAIT, Explanation, Progress
-from lorafleet.fleet import InventoryEntry, Worker
+from lorafleet.explanations import DEFAULT_WAIT
+from lorafleet.fleet_calls import FleetCalls
 from lorafleet.licensing import Impact, Licensing
-from lorafleet.refs import LATEST, parse_ref
+from lorafleet.refs import LATEST
 from lorafleet.strength import as_number
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
-from lorafleet.waiting import OnProgress, check_wait, wait_for, with_reasons
+from lorafleet.waiting import OnProgress, check_wait, with_reasons
 from lorafleet.wire.catalog import (
     decode_adapter,
     decode_event,
-    decode_pin,
     decode_stored_copy,
     decode_version,
 )
-from lorafleet.wire.channels import USER_HEADER, registry_addresses
 from lorafleet.wire.errors import decode_error
-from lorafleet.wire.explanations import decode_explanation, decode_progress
-from lorafleet.wire.failover import FailoverChannel, give_request_id
-from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
+from lorafleet.wire.explanations import decode_progress
+from lorafleet.wire.failover import give_request_id
+from lorafleet.wire.fleet import decode_inventory_entry
 from lorafleet.wire.licensing import decode_policy
-
-Response = TypeVar("Response")
 
 # Registration reads the whole file, which may be gigabytes on a slow link.
 _STORAGE_TIMEOUT = 1800.0
@@ -80,20 +72,8 @@ class RegistrationOptions(TypedDict, total=False):
     request_id: str
 
 
-class Client:
+class Client(FleetCalls):
     """A connection to the registry. Thread-safe. Every refusal is a `LorafleetError`."""
-
-    def __init__(self, registry: str | None = None, *, timeout: float = 30.0) -> None:
-        """`registry` is HOST:PORT, or several replicas with commas, among which calls fail over.
-
-        By default it is `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051.
-        """
-        addresses = registry_addresses(registry)
-        self._peer = f"the registry at {','.join(addresses)}"
-        self._timeout = timeout
-        self._metadata = _user_metadata()
-        self._channel = FailoverChannel(addresses)
-        self._stub = AdapterRegistryStub(cast(grpc.Channel, self._channel))
 
     def register(
         self,
@@ -294,92 +274,6 @@ class Client:
             reply.base_license,
         )
 
-    def pin(
-        self,
-        ref: str,
-        *,
-        worker: str = "",
-        pool: str = "",
-        copies: int = 0,
-        wait: bool = False,
-        timeout: float = DEFAULT_WAIT,
-        on_progress: OnProgress | None = None,
-    ) -> list[str]:
-        """Keep a ref on the devices of a worker, a pool or every worker. Returns any warnings.
-
-        With `copies`, only on that many of them. With `wait`, it returns once the pin is met, or
-        raises `UnmetError` or `DeadlineError`; the pin stays either way.
-        """
-        check_wait(timeout)
-        request = pb.PinAdapterRequest(ref=ref, worker=worker, pool=pool, copies=copies)
-        warnings = list(self._call(self._stub.PinAdapter, request).warnings)
-        if wait:
-            pin = Pin(str(parse_ref(ref)), worker, pool)
-            stays = "the pin stays until you unpin it"
-            wait_for(lambda: self._pin_progress(pin), stays, timeout, on_progress)
-        return warnings
-
-    def unpin(self, ref: str, *, worker: str = "", pool: str = "", copies: int = 0) -> list[Pin]:
-        """Lift the ref's pins, or only those with this worker, pool or count. Returns them."""
-        request = pb.UnpinAdapterRequest(ref=ref, worker=worker, pool=pool, copies=copies)
-        return [decode_pin(pin) for pin in self._call(self._stub.UnpinAdapter, request).pins]
-
-    def prefetch(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
-        """Ask workers, once, to load a version. Returns the names of those that were asked."""
-        request = pb.PrefetchAdapterRequest(ref=ref, worker=worker, pool=pool)
-        return list(self._call(self._stub.PrefetchAdapter, request).workers)
-
-    def evict(self, ref: str, *, worker: str = "", pool: str = "") -> list[str]:
-        """Ask workers, once, to drop a version. Returns the names of those that were asked."""
-        request = pb.EvictAdapterRequest(ref=ref, worker=worker, pool=pool)
-        return list(self._call(self._stub.EvictAdapter, request).workers)
-
-    def workers(self, *, pool: str = "") -> list[Worker]:
-        pages = self._pages(self._stub.ListWorkers, pb.ListWorkersRequest(pool=pool))
-        return [decode_worker(worker) for page in pages for worker in page.workers]
-
-    def inventory(
-        self, *, name: str = "", worker: str = "", pool: str = "", license: str = ""
-    ) -> list[InventoryEntry]:
-        request = pb.ListInventoryRequest(name=name, worker=worker, pool=pool, license=license)
-        pages = self._pages(self._stub.ListInventory, request)
-        return [decode_inventory_entry(entry) for page in pages for entry in page.entries]
-
-    def explain(self, ref: str, *, worker: str = "", pool: str = "") -> Explanation:
-        """Why a version is on each worker or is not, and how far each pin on it is."""
-        request = pb.ExplainAdapterRequest(ref=ref, worker=worker, pool=pool)
-        return decode_explanation(self._call(self._stub.ExplainAdapter, request))
-
-    def drain(
-        self,
-        worker: str,
-        *,
-        wait: bool = True,
-        timeout: float = DEFAULT_WAIT,
-        on_progress: OnProgress | None = None,
-    ) -> None:
-        """Move a worker's placed copies to other workers, which load them first.
-
-        With `wait`, it returns once they have moved, or raises `UnmetError` or `DeadlineError`.
-        """
-        check_wait(timeout)
-        self._call(self._stub.DrainWorker, pb.DrainWorkerRequest(worker=worker))
-
-        def ask() -> Progress:
-            reply = self._call(self._stub.GetDrain, pb.GetDrainRequest(worker=worker))
-            return decode_progress(reply.progress)
-
-        if wait:
-            wait_for(ask, "it goes on draining until you undrain it", timeout, on_progress)
-
-    def undrain(self, worker: str) -> None:
-        """Let a drained worker take copies again. Those that have moved stay where they are."""
-        self._call(self._stub.UndrainWorker, pb.UndrainWorkerRequest(worker=worker))
-
-    def forget(self, worker: str) -> None:
-        """Remove a silent worker and its inventory. Its copies are replaced at once."""
-        self._call(self._stub.ForgetWorker, pb.ForgetWorkerRequest(worker=worker))
-
     def licensing(self) -> Licensing:
         """Every pool's licence policy, and every base model's licence."""
         reply = self._call(self._stub.GetLicensing, pb.GetLicensingRequest())
@@ -429,21 +323,6 @@ class Client:
         finally:
             stream.cancel()
 
-    def close(self) -> None:
-        self._channel.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    def _pin_progress(self, pin: Pin) -> Progress:
-        for each in self.explain(pin.ref).pins:
-            if each.pin.has_target_of(pin):
-                return each.progress
-        raise NotFoundError(f"the pin of {pin} was lifted meanwhile")
-
     def _roll_out(self, request: pb.RollOutAliasRequest, on_progress: OnProgress | None) -> Adapter:
         patience = request.timeout_seconds + self._timeout
         stream = self._stub.RollOutAlias(request, timeout=patience, metadata=self._metadata)
@@ -483,23 +362,6 @@ class Client:
         warnings = tuple(w for w in staged.warnings if not w.endswith(NO_ALIAS_MOVED))
         return replace(staged, adapter=adapter, warnings=warnings)
 
-    def _call(
-        self, method: Callable[..., Response], request: object, timeout: float | None = None
-    ) -> Response:
-        try:
-            return method(request, timeout=timeout or self._timeout, metadata=self._metadata)
-        except grpc.RpcError as failure:
-            raise decode_error(failure, self._peer) from None
-
-    def _pages(self, method: Callable[..., Response], request: Any) -> Iterator[Response]:
-        request.page_size = 1000
-        while True:
-            page: Any = self._call(method, request)
-            yield page
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
-
 
 def absolute_uri(uri: str | os.PathLike[str]) -> str:
     """Make a relative path absolute, since the registry has another working directory."""
@@ -526,10 +388,3 @@ def _registration(reply: pb.RegisterAdapterResponse) -> Registration:
 
 def _impact(reply: pb.SetLicensePolicyResponse | pb.SetBaseLicenseResponse) -> Impact:
     return Impact(tuple(map(decode_inventory_entry, reply.forbidden)), tuple(reply.warnings))
-
-
-def _user_metadata() -> tuple[tuple[str, str], ...]:
-    try:
-        return ((USER_HEADER, quote(getpass.getuser())),)
-    except (KeyError, OSError):  # a container's user may have no name
-        return ()
