@@ -76,7 +76,7 @@ def _with_adapters(size: int, postgres: services.LocalPostgres, folder: Path) ->
         with Replica(folder, "--database", url) as replica, Client(replica.address) as client:
             replica.ready(timeout=300)
             start = time.monotonic() - started
-            first, _ = _snapshot(replica, "gpu-0")
+            first = _snapshot(replica, "gpu-0")[0]
             second, agent = _snapshot(replica, "gpu-1")
             assert len(agent.entries) == size
 

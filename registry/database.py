@@ -54,6 +54,8 @@ class Database:
         self.description = parsed.set(query={}).render_as_string(hide_password=True)
         #: Signs this replica's notifications, so that it can ignore them.
         self.origin = uuid.uuid4().hex
+        #: Whether a pooler such as PgBouncer stands between, as of the last new connection.
+        self.is_pooled = False
         #: Once this is set, a database at any other schema revision is neither read nor written.
         self.schema_revision: str | None = None
         self._found_revision: str | None = None
@@ -66,9 +68,8 @@ class Database:
             self._writer = self._engine.execution_options(writes=True)
         else:
             parsed = parsed.set(query={**_TIMEOUTS, **parsed.query})
-            # A prepared statement belongs to a session, which PgBouncer does not keep for us.
-            options["connect_args"] = {"prepare_threshold": None}
             self._engine = sa.create_engine(parsed, **options)
+            sa.event.listen(self._engine, "connect", self._configure_postgres, insert=True)
             self._glancer = self._engine.execution_options(isolation_level="AUTOCOMMIT")
             self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
             self._writer = self._engine.execution_options(
@@ -106,6 +107,14 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _configure_postgres(self, connection: psycopg.Connection[Any], _record: object) -> None:
+        # A pooler gives itself away by making up the process id that it tells its clients.
+        real_id = connection.execute("SELECT pg_backend_pid()").fetchone()
+        connection.rollback()
+        self.is_pooled = real_id != (connection.info.backend_pid,)
+        if self.is_pooled:
+            connection.prepare_threshold = None  # a prepared statement belongs to a session
 
     def _select_checked(self, connection: sa.Connection, columns: list[str]) -> list[Any]:
         listed = ", ".join(["version_num", "1" if self.is_sqlite else _IS_WHOLE, *columns])

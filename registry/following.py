@@ -57,21 +57,20 @@ class _Alarm:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._rung = asyncio.Event()
-        self._is_pooled = False
 
     async def wait(self) -> None:
+        seconds = POOLED_POLL_SECONDS if self._database.is_pooled else POLL_SECONDS
         with suppress(TimeoutError):
-            async with asyncio.timeout(POOLED_POLL_SECONDS if self._is_pooled else POLL_SECONDS):
+            async with asyncio.timeout(seconds):
                 await self._rung.wait()
         self._rung.clear()
 
     async def listen(self) -> None:
-        while not self._is_pooled:
+        # A pooler accepts LISTEN, and then hands the notifications to whoever has the session.
+        while not self._database.is_pooled:
             try:
                 async with await self._database.connect_to_listen() as connection:
-                    self._is_pooled = await _is_pooled(connection)
-                    if not self._is_pooled:
-                        await self._relay(connection)
+                    await self._relay(connection)
             except psycopg.Error:  # the poll meets the same outage, and logs it
                 await asyncio.sleep(_RELISTEN_SECONDS)
         log.info("the database is behind a pooler; polling it every %s s", POOLED_POLL_SECONDS)
@@ -83,9 +82,3 @@ class _Alarm:
         async for notice in connection.notifies():
             if notice.payload != self._database.origin:
                 self._rung.set()
-
-
-async def _is_pooled(connection: psycopg.AsyncConnection[Any]) -> bool:
-    """A pooler accepts LISTEN and delivers to strangers. It shows by making up a process id."""
-    row = await (await connection.execute("SELECT pg_backend_pid()")).fetchone()
-    return row != (connection.info.backend_pid,)

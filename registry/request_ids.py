@@ -13,27 +13,29 @@ from lorafleet.registry import catalog_rows
 from lorafleet.registry.registration import Outcome, Submission
 from lorafleet.registry.tables import requests
 
+_FIND = sa.select(requests).filter_by(request_id=sa.bindparam("request_id"))
+_INSERT = sa.insert(requests)
+
 
 def remember(
     connection: sa.Connection, submission: Submission, outcome: Outcome, revision: int
 ) -> None:
     if submission.request_id:
-        answer = sa.insert(requests).values(
-            request_id=submission.request_id,
-            fingerprint=_fingerprint(submission),
-            number=outcome.version.number,
-            created=outcome.created,
-            warnings=list(outcome.warnings),
-            revision=revision,
-        )
-        connection.execute(answer)
+        answer = {
+            "request_id": submission.request_id,
+            "fingerprint": _fingerprint(submission),
+            "number": outcome.version.number,
+            "created": outcome.created,
+            "warnings": list(outcome.warnings),
+            "revision": revision,
+        }
+        connection.execute(_INSERT, answer)
 
 
 def earlier_answer(connection: sa.Connection, submission: Submission) -> Registration | None:
     if not submission.request_id:
         return None
-    query = sa.select(requests).filter_by(request_id=submission.request_id)
-    answer = connection.execute(query).one_or_none()
+    answer = connection.execute(_FIND, {"request_id": submission.request_id}).one_or_none()
     if answer is None:
         return None
     if answer.fingerprint != _fingerprint(submission):
