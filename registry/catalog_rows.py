@@ -24,11 +24,14 @@ class _ByName:
 
     def __init__(self, query: sa.Select[Any], name: sa.ColumnElement[str]) -> None:
         self._all = query
+        self._one = query.where(name == sa.bindparam("one"))
         self._some = query.where(name.in_(sa.bindparam("names", expanding=True)))
 
     def rows(self, connection: sa.Connection, names: Collection[str] | None) -> sa.Result[Any]:
         if names is None:
             return connection.execute(self._all)
+        if len(names) == 1:
+            return connection.execute(self._one, {"one": next(iter(names))})
         return connection.execute(self._some, {"names": list(names)})
 
 
@@ -47,13 +50,28 @@ _VERSIONS = _ByName(sa.select(versions).order_by("name", "number"), versions.c.n
 
 def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> list[Adapter]:
     """The adapters with these names (None: all), in order. Only their latest versions are read."""
+    rows = _LATEST_VERSIONS.rows(connection, names)
+    return _load_adapters(connection, names, _by_adapter(rows))
+
+
+def _by_adapter(rows: sa.Result[Any]) -> dict[str, dict[int, Version]]:
+    versions_of: defaultdict[str, dict[int, Version]] = defaultdict(dict)
+    for version in map(version_from, rows):
+        versions_of[version.name][version.number] = version
+    return versions_of
+
+
+def _load_adapters(
+    connection: sa.Connection,
+    names: Collection[str] | None,
+    versions_of: dict[str, dict[int, Version]],
+) -> list[Adapter]:
     aliases_of: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for row in _ALIASES.rows(connection, names):
         aliases_of[row.name][row.alias] = row.number
     pins_of: defaultdict[str, list[Pin]] = defaultdict(list)
     for row in _PINS.rows(connection, names):
         pins_of[row.name].append(Pin(row.ref, row.worker, row.pool, row.copies, tuple(row.placed)))
-    latest = {row.name: version_from(row) for row in _LATEST_VERSIONS.rows(connection, names)}
     return [
         Adapter(
             name=row.name,
@@ -63,7 +81,7 @@ def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> l
             min_strength=row.min_strength,
             max_strength=row.max_strength,
             aliases=aliases_of[row.name],
-            latest=latest.get(row.name),
+            latest=versions_of[row.name].get(aliases_of[row.name].get(LATEST, 0)),
             pins=tuple(sorted(pins_of[row.name])),
             etag=row.etag,
             create_time=row.create_time,
@@ -106,12 +124,10 @@ def matching_names(
 def load_entries(
     connection: sa.Connection, names: Collection[str] | None
 ) -> dict[str, CatalogEntry]:
-    versions_of: defaultdict[str, dict[int, Version]] = defaultdict(dict)
-    for row in _VERSIONS.rows(connection, names):
-        versions_of[row.name][row.number] = version_from(row)
+    versions_of = _by_adapter(_VERSIONS.rows(connection, names))
     return {
         adapter.name: CatalogEntry(adapter, versions_of[adapter.name])
-        for adapter in load_adapters(connection, names)
+        for adapter in _load_adapters(connection, names, versions_of)
     }
 
 
@@ -126,9 +142,8 @@ def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: Catalog
     old_versions = old.versions if old else {}
     changed = [v for number, v in new.versions.items() if old_versions.get(number) != v]
     upsert(connection, versions, [asdict(version) for version in changed])
-    if adapter.aliases != (old.adapter.aliases if old else {}):
-        alias_rows = [{"alias": a, "number": number} for a, number in adapter.aliases.items()]
-        _replace_rows(connection, aliases, name, alias_rows)
+    moved = adapter.aliases.items() - (old.adapter.aliases if old else {}).items()  # none ever goes
+    upsert(connection, aliases, [{"name": name, "alias": a, "number": n} for a, n in moved])
     if adapter.pins != (old.adapter.pins if old else ()):
         _replace_rows(connection, pins, name, [asdict(pin) for pin in adapter.pins])
     if (current := filters.facets_of(new)) != (filters.facets_of(old) if old else set()):

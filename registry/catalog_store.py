@@ -28,6 +28,10 @@ from lorafleet.registry.tables import adapters, manifests, version_counters, ver
 from lorafleet.resolving import CatalogEntry, unknown_adapter
 from lorafleet.scan import ScannedAdapter
 
+_LAST_NUMBER = sa.select(version_counters.c.last_number).filter_by(
+    folded_name=sa.bindparam("folded")
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Written:
@@ -51,10 +55,10 @@ class CatalogStore:
             revision, now = event_log.lock(connection), datetime.now(UTC)
             if earlier := request_ids.earlier_answer(connection, submission):
                 return earlier
-            _check_letter_case(connection, name)
             old = catalog_rows.load_entries(connection, [name]).get(name)
-            counter = sa.select(version_counters.c.last_number).filter_by(folded_name=name.lower())
-            number = (connection.scalar(counter) or 0) + 1
+            if old is None:
+                _check_letter_case(connection, name)
+            number = (connection.scalar(_LAST_NUMBER, {"folded": name.lower()}) or 0) + 1
             outcome = registration.register(old, submission, files, number, now)
             outcome = _warn_of_leaving_the_store(connection, old, outcome)
             entry = outcome.edit.entry

@@ -20,6 +20,8 @@ from lorafleet.registry.tables import copies, versions
 #: How long a copy is spared after its writer was last heard from.
 HOLD = timedelta(minutes=5)
 
+_STATE_OF = sa.select(copies.c.state).filter_by(uri=sa.bindparam("uri"))
+
 
 class _State(StrEnum):
     WRITING = "writing"
@@ -105,7 +107,7 @@ class Ledger:
 
 def take(connection: sa.Connection, uri: str, now: datetime) -> None:
     """Let a version refer to a URI, which may be a copy's. The caller holds the log's lock."""
-    state = connection.scalar(sa.select(copies.c.state).filter_by(uri=uri))
+    state = connection.scalar(_STATE_OF, {"uri": uri})
     if state in (_State.DOOMED, _State.REMOVED):
         raise _collected()
     if state is not None:
