@@ -50,6 +50,9 @@ class WatchedSource(LeaseSource):
         self.asked.set()
         return self.agent._request(selections)
 
+    def _offers(self, timeout):
+        return self.agent.offers(timeout)
+
 
 @pytest.fixture
 def model():

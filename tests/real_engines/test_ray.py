@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.language_models import RECIPES, peft_logprobs, save_with_tokenizer
 from tests.support.engines import START_SECONDS, EngineProcess, engines_program
+from tests.support.language_models import RECIPES, peft_logprobs, save_with_tokenizer
 
 pytestmark = pytest.mark.timeout(2 * START_SECONDS)
 
