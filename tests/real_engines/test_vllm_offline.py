@@ -97,6 +97,9 @@ def save_sharded(base, folder):
         for key in [key for key in tensors if parts[0] in key]:
             stacked = torch.cat([tensors.pop(key.replace(parts[0], part)) for part in parts])
             tensors[key.replace(parts[0], stack)] = stacked
+    for key in [key for key in tensors if "qkv_proj" in key]:
+        for scale in ("_q_scale", "_k_scale", "_v_scale", "_prob_scale"):
+            tensors[key.replace("qkv_proj.weight", f"attn.{scale}")] = torch.tensor(1.0)
     save_file(tensors, folder / "model-rank-0-part-0.safetensors")
     return folder
 
