@@ -54,6 +54,8 @@ class Worker:
     lost: bool = False
     #: A hash of its base model's layers. Empty if its agent was told no base model.
     base_shapes: str = ""
+    #: It is draining, and keeps no placed copy any more. Only then do routers leave it out.
+    drained: bool = False
 
 
 @dataclass(frozen=True, slots=True)

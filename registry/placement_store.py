@@ -94,6 +94,12 @@ class PlacementStore:
                 if _exists(connection, worker.name):
                     _mark(connection, worker.name, lost_seen_time=worker.last_seen_time)
 
+    def mark_drained(self, planner: str, names: Collection[str]) -> None:
+        still = sa.update(worker_marks).where(worker_marks.c.worker.in_(names))
+        with self._database.write() as connection:
+            _beat(connection, planner)
+            connection.execute(still.filter_by(draining=True).values(drained=True))
+
     def set_draining(self, name: str, draining: bool, actor: str) -> None:
         with self._database.write() as connection:
             revision, now = event_log.lock(connection), datetime.now(UTC)
@@ -101,7 +107,7 @@ class PlacementStore:
                 raise unknown_worker(name)
             was = connection.scalar(sa.select(worker_marks.c.draining).filter_by(worker=name))
             if bool(was) != draining:
-                _mark(connection, name, draining=draining)
+                _mark(connection, name, draining=draining, drained=False)
                 kind = "worker.drained" if draining else "worker.undrained"
                 event_log.append(connection, revision, kind, "", actor, {"worker": name}, now)
 
@@ -131,7 +137,8 @@ def _exists(connection: sa.Connection, name: str) -> bool:
 def _mark(connection: sa.Connection, name: str, **values: object) -> None:
     """The caller has the log's lock, so nobody else inserts the row meanwhile."""
     if not connection.execute(sa.update(worker_marks).filter_by(worker=name), values).rowcount:
-        connection.execute(sa.insert(worker_marks), {"worker": name, "draining": False} | values)
+        unmarked = {"worker": name, "draining": False, "drained": False}
+        connection.execute(sa.insert(worker_marks), unmarked | values)
 
 
 def _holdings(rows: Iterable[Sequence[Any]]) -> Holdings:

@@ -117,6 +117,9 @@ class Planner:
 
     def _plan(self, view: FleetView) -> list[placement.Placement]:
         pending = placement.unsettled(view)
+        emptied = {name for name, w in view.workers.items() if w.draining and not w.drained}
+        if emptied := emptied.difference(*(pin.placed for pin, _ in pending)):
+            self._store.mark_drained(self._id, emptied)
         if not pending:
             self._replan_time = math.inf
             return []
@@ -131,5 +134,5 @@ class Planner:
 def _what_matters(worker: Worker) -> tuple[object, ...]:
     """All that placement reads, and nothing that a heartbeat changes."""
     room = (worker.device_budget_bytes, worker.host_budget_bytes, worker.unpinned_bytes)
-    state = (worker.connected, worker.draining, worker.lost)
+    state = (worker.connected, worker.draining, worker.drained, worker.lost)
     return (worker.name, worker.pool, worker.hostname, worker.base_shapes, room, state)

@@ -85,7 +85,8 @@ def of_drain(view: FleetView, worker: Worker) -> Progress:
             Progress(Phase.UNDER_WAY, "") if is_leaving else _of_copies(view, room, planned)
         )
     if not each:
-        return Progress(Phase.DONE, f"{worker.name} keeps no placed copy")
+        phase = Phase.DONE if worker.drained else Phase.UNDER_WAY  # routers have yet to hear
+        return Progress(phase, f"{worker.name} keeps no placed copy")
     is_stuck = all(progress.phase is Phase.STUCK for progress in each)
     count = f"{len(each)} cop{'y' if len(each) == 1 else 'ies'}"
     what = "no other worker can take" if is_stuck else "others are yet to take"

@@ -245,6 +245,7 @@ worker_marks = sa.Table(
     metadata,
     _owner("worker", "workers.name"),
     sa.Column("draining", sa.Boolean, nullable=False),
+    sa.Column("drained", sa.Boolean, nullable=False),
     # The last_seen_time at which it was given up, so the verdict lapses when it is heard again.
     sa.Column("lost_seen_time", UtcTime),
 )

@@ -139,7 +139,7 @@ def _worker_row(worker: Worker) -> Sequence[object]:
         worker.name,
         worker.pool,
         worker.device,
-        f"{state}, draining" if worker.draining else state,
+        f"{state}, {'drained' if worker.drained else 'draining'}" if worker.draining else state,
         f"{format_size(worker.device_used_bytes)} / {format_size(worker.device_budget_bytes)}",
         f"{format_size(worker.host_used_bytes)} / {format_size(worker.host_budget_bytes)}",
         output.age(worker.last_seen_time),

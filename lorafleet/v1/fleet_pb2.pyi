@@ -181,6 +181,7 @@ class Worker(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     BASE_SHAPES_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the fleet."""
     pool: _builtins.str
@@ -211,6 +212,8 @@ class Worker(_message.Message):
     """A hash of its base model's layers: workers with the same one take the same adapters.
     Empty if its agent was told no base model.
     """
+    drained: _builtins.bool
+    """Whether it is draining and keeps no placed copy any more. Only then do routers leave it out."""
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last heard from."""
@@ -233,10 +236,11 @@ class Worker(_message.Message):
         draining: _builtins.bool = ...,
         lost: _builtins.bool = ...,
         base_shapes: _builtins.str = ...,
+        drained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "last_seen_time", b"last_seen_time", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "drained", b"drained", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__unpinned_bytes: _TypeAlias = _typing.Literal["unpinned_bytes"]  # noqa: Y015
     _WhichOneofArgType__unpinned_bytes: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes"]  # noqa: Y015

@@ -27,6 +27,7 @@ def encode_worker(worker: Worker) -> pb.Worker:
         unpinned_bytes=worker.unpinned_bytes,
         draining=worker.draining,
         lost=worker.lost,
+        drained=worker.drained,
         base_shapes=worker.base_shapes,
     )
 
@@ -48,6 +49,7 @@ def decode_worker(message: pb.Worker) -> Worker:
         unpinned_bytes=message.unpinned_bytes if message.HasField("unpinned_bytes") else None,
         draining=message.draining,
         lost=message.lost,
+        drained=message.drained,
         base_shapes=message.base_shapes,
     )
 

@@ -240,6 +240,7 @@ def _create_placement() -> None:
         "worker_marks",
         sa.Column("worker", Key),
         sa.Column("draining", sa.Boolean, nullable=False),
+        sa.Column("drained", sa.Boolean, nullable=False),
         sa.Column("lost_seen_time", Time),
         sa.PrimaryKeyConstraint("worker", name="worker_marks_pk"),
         _owned_by("worker_marks", "worker", "workers.name"),

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from lorafleet import Client, errors
+from lorafleet import Client, Router, errors
 from lorafleet.registry import absences
 from tests.support.leases import assert_serves, slots
 from tests.support.waiting import wait_until
@@ -143,7 +143,7 @@ def test_outage_of_the_registry_moves_nothing_even_if_the_holder_returns_last(
 
 
 def test_drain_lets_go_only_once_the_replacement_is_resident(
-    start, run, client, publish, keepers, placed, moves, tmp_path
+    start, run, registry, client, publish, keepers, placed, moves, tmp_path
 ):
     version = publish("sql")
     draining = start("a")
@@ -159,10 +159,14 @@ def test_drain_lets_go_only_once_the_replacement_is_resident(
     assert keepers("sql") == {"a": 1}
     with draining.acquire("sql") as lease:
         assert_serves(lease, version)
+    with Router(registry.address) as router:
+        assert router.choose("sql").worker == "a"
 
     hidden.rename(source)
     wait_until(lambda: keepers("sql") == {"b": 1})
     assert run("drain", "a").stdout.startswith("drained a")
+    with Router(registry.address) as router:
+        wait_until(lambda: {router.choose("sql").worker for _ in range(200)} == {"b"})
     assert [(m.details.get("added"), m.details.get("removed")) for m in moves()] == [
         ("a", None),
         ("b", None),
