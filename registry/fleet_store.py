@@ -73,7 +73,8 @@ class FleetStore:
     def workers(
         self, *, name: str = "", pool: str = "", after: str = "", limit: int | None = None
     ) -> list[Worker]:
-        query = sa.select(workers, worker_marks.c.draining, worker_marks.c.lost_seen_time)
+        marks = worker_marks.c
+        query = sa.select(workers, marks.draining, marks.drained, marks.lost_seen_time)
         query = query.outerjoin(worker_marks).where(workers.c.name > after)
         query = query.order_by("name").limit(limit)
         if name:
@@ -182,7 +183,7 @@ def _is_connected(row: sa.Row[Any]) -> bool:
 def _worker(row: sa.Row[Any]) -> Worker:
     fields = row._asdict()
     del fields["instance"], fields["stream_id"], fields["inventory_time"]
-    fields["draining"] = bool(row.draining)
+    fields["draining"], fields["drained"] = bool(row.draining), bool(row.drained)
     fields["lost"] = fields.pop("lost_seen_time") == row.last_seen_time
     return Worker(**fields, connected=_is_connected(row))
 

@@ -20,16 +20,14 @@ _BATCH = 1000
 
 _NAMES = sa.bindparam("names", expanding=True, type_=sa.Text)
 _STAMPS = (
-    sa.select(
-        workers.c.name, workers.c.stream_id, workers.c.inventory_time, worker_marks.c.draining
-    )
+    sa.select(workers.c.name, workers.c.stream_id, workers.c.inventory_time, worker_marks.c.drained)
     .outerjoin(worker_marks)
     .where(workers.c.stream_id.is_not(None), workers.c.last_seen_time > sa.bindparam("heard_after"))
 )
 _WORKERS = (
     sa.select(
         *workers.c["name", "pool", "host_budget_bytes", "device_budget_bytes", "engine_url"],
-        worker_marks.c.draining,
+        worker_marks.c.drained,
     )
     .outerjoin(worker_marks)
     .where(workers.c.name.in_(_NAMES))
@@ -88,7 +86,7 @@ def _workers(connection: sa.Connection, names: list[str]) -> list[RoutedWorker]:
             host_budget_bytes=row.host_budget_bytes,
             device_budget_bytes=row.device_budget_bytes,
             engine_url=row.engine_url,
-            draining=bool(row.draining),
+            drained=bool(row.drained),
             copies=copies[row.name],
         )
         for row in connection.execute(_WORKERS, {"names": names})

@@ -90,7 +90,7 @@ class Members:
             self._absent = set(self.by_name)
         for worker in update.workers:
             self._absent.discard(worker.name)
-            if worker.draining:
+            if worker.drained:
                 self._drop(worker.name)
             else:
                 self._report(worker, tick, now)

@@ -30,7 +30,7 @@ class RoutedWorker:
     host_budget_bytes: int
     device_budget_bytes: int
     engine_url: str = ""
-    draining: bool = False
+    drained: bool = False
     #: By digest.
     copies: Mapping[str, Copy] = field(default_factory=dict)
 

@@ -276,7 +276,7 @@ class RoutedWorker(_message.Message):
     ENGINE_URL_FIELD_NUMBER: _builtins.int
     HOST_BUDGET_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_BUDGET_BYTES_FIELD_NUMBER: _builtins.int
-    DRAINING_FIELD_NUMBER: _builtins.int
+    DRAINED_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
@@ -288,7 +288,7 @@ class RoutedWorker(_message.Message):
     """The host tier's budget."""
     device_budget_bytes: _builtins.int
     """The device tier's budget."""
-    draining: _builtins.bool
+    drained: _builtins.bool
     """It should get no new requests."""
     @_builtins.property
     def copies(self) -> _containers.MessageMap[_builtins.str, Global___RoutedCopy]:
@@ -302,12 +302,12 @@ class RoutedWorker(_message.Message):
         engine_url: _builtins.str = ...,
         host_budget_bytes: _builtins.int = ...,
         device_budget_bytes: _builtins.int = ...,
-        draining: _builtins.bool = ...,
+        drained: _builtins.bool = ...,
         copies: _abc.Mapping[_builtins.str, Global___RoutedCopy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "device_budget_bytes", b"device_budget_bytes", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "name", b"name", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "device_budget_bytes", b"device_budget_bytes", "drained", b"drained", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "name", b"name", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

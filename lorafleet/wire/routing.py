@@ -66,7 +66,7 @@ def encode_routed_worker(worker: RoutedWorker) -> pb.RoutedWorker:
         engine_url=worker.engine_url,
         host_budget_bytes=worker.host_budget_bytes,
         device_budget_bytes=worker.device_budget_bytes,
-        draining=worker.draining,
+        drained=worker.drained,
         copies={digest: _encode_copy(copy) for digest, copy in worker.copies.items()},
     )
 
@@ -78,7 +78,7 @@ def decode_routed_worker(message: pb.RoutedWorker) -> RoutedWorker:
         engine_url=message.engine_url,
         host_budget_bytes=message.host_budget_bytes,
         device_budget_bytes=message.device_budget_bytes,
-        draining=message.draining,
+        drained=message.drained,
         copies={digest: _decode_copy(copy) for digest, copy in message.copies.items()},
     )
 

@@ -79,8 +79,10 @@ def test_watch_sends_only_what_changed(publish, connect, channel, database, monk
     assert not swap.adapters
 
     with database.write() as connection:
-        connection.execute(sa.insert(worker_marks), {"worker": "busy", "draining": True})
-    assert [(w.name, w.draining) for w in watch.next().workers] == [("busy", True)]
+        connection.execute(
+            sa.insert(worker_marks), {"worker": "busy", "draining": True, "drained": True}
+        )
+    assert [(w.name, w.drained) for w in watch.next().workers] == [("busy", True)]
 
     quiet.close()
     assert watch.next().removed_workers == ("quiet",)

@@ -35,8 +35,8 @@ def adapter(name, forbidden=None):
     )
 
 
-def worker(name, *, pool="default", host=40, device=40, draining=False, **copies):
-    return RoutedWorker(name, pool, host, device, draining=draining, copies=copies)
+def worker(name, *, pool="default", host=40, device=40, drained=False, **copies):
+    return RoutedWorker(name, pool, host, device, drained=drained, copies=copies)
 
 
 def idle(count):
@@ -212,7 +212,7 @@ def test_threads_keep_the_bound_between_them():
 @pytest.mark.parametrize(
     ("unable", "error"),
     [
-        (worker("x", a=WARM, b=WARM, draining=True), UnavailableError),
+        (worker("x", a=WARM, b=WARM, drained=True), UnavailableError),
         (worker("x", a=WARM, b=WARM, pool="strict"), LicenseError),
         (worker("x", a=WARM, host=19), NoRoomError),
         (worker("x", a=WARM, device=19), NoRoomError),
