@@ -31,14 +31,16 @@ def remove_files(version):
 
 
 def test_no_request_is_cold_through_a_rollout_and_a_rollback_reads_no_file(
-    start, run, client, publish, held
+    start, run, client, publish, held, monkeypatch
 ):
+    monkeypatch.setattr(rollouts, "_FIRST_PAUSE_SECONDS", 0)  # it would hide a missing wait
     old = publish("sql")
     pinned, busy, _ = start("pinned"), start("busy", device_memory=slots(3, old)), start("idle")
     client.pin("sql", worker="pinned", wait=True)
     for name in ("x", "y"):  # a cache full of recent use, which a prefetch would not displace
         use(busy, publish(name).name)
     use(busy, "sql")
+    busy.sync()
     new = publish("sql", stage=True)
     done, seen = threading.Event(), set()
 
@@ -181,10 +183,11 @@ def test_workers_let_go_when_the_rollout_of_a_dead_registry_expires(
     stop(silent)
     use(agent, "sql")
     publish("sql", stage=True)
-    publish("other")
+    other = publish("other")
 
     def use_the_room(_):
-        use(agent, "other")  # it waits for as long as the rollout holds both slots
+        with agent.acquire("other", timeout=30) as lease:  # the rollout holds both slots
+            assert_serves(lease, other)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
