@@ -36,6 +36,11 @@ class AgentClient(LeaseSource):
         self._attachment: Attachment | None = None
         self._is_closed = False
 
+    @property
+    def staleness(self) -> float:
+        """The agent's `staleness`. Raises `UnavailableError` if it does not answer within 5 s."""
+        return self._attached().staleness()
+
     def close(self) -> None:
         """Disconnect, which ends every lease."""
         with self._lock:

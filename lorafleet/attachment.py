@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _EXPLANATION_SECONDS = 1.0
 #: How long it gets to write a derived file, once that has its room.
 _WRITING_SECONDS = 60.0
+_PING_SECONDS = 5.0
 
 
 class Attachment:
@@ -53,7 +54,8 @@ class Attachment:
         self._outbox: SimpleQueue[pb.AttachRequest | None] = SimpleQueue()
         self._channel = open_socket_channel(target)
         messages = iter(self._outbox.get, None)
-        self._call = SidecarStub(self._channel).Attach(messages, wait_for_ready=True)
+        self._stub = SidecarStub(self._channel)
+        self._call = self._stub.Attach(messages, wait_for_ready=True)
         self._reader = threading.Thread(target=self._read, name="lorafleet-client", daemon=True)
         self._reader.start()
 
@@ -76,6 +78,12 @@ class Attachment:
         question = pb.AttachRequest(list_offers=pb.ListOffers(timeout=timeout))
         answer = self._ask(question, timeout, _EXPLANATION_SECONDS)
         return list(map(decode_offer, answer.offers.offers))
+
+    def staleness(self) -> float:
+        try:
+            return self._stub.Ping(pb.PingRequest(), _PING_SECONDS, wait_for_ready=True).staleness
+        except (grpc.RpcError, ValueError):  # ValueError: the channel was closed meanwhile
+            raise self._unanswered() from None
 
     def derive(self, message: pb.Derive, timeout: float | None) -> Path:
         return Path(self._ask(pb.AttachRequest(derive=message), timeout, _WRITING_SECONDS).derived)
@@ -185,7 +193,7 @@ class Attachment:
     def _unanswered(self) -> LorafleetError:
         return self._unavailable(
             "no agent answers at its socket; "
-            "start one with `lorafleet agent --socket`, as the same user"
+            "start one with `lorafleet agent --socket`, as this user or with this user's --group"
         )
 
     def _lost(self) -> LorafleetError:

@@ -60,7 +60,7 @@ class RemoteCopy:
             return map_weights(self.path / WEIGHTS_FILE, self._message.file_size, self.layout)
         except OSError:
             raise PreconditionError(
-                f"cannot map {self.path}; run as the agent's user, "
+                f"cannot map {self.path}; run as the agent's user or in its --group, "
                 "with its --host-dir mounted at the same path"
             ) from None
 

@@ -1,10 +1,13 @@
 """Puts the agent's parts together."""
 
 import atexit
+import logging
+import math
 import os
 import re
 import socket as sockets
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,8 +26,10 @@ from lorafleet.lease import Lease, Selection
 from lorafleet.offers import Offer
 from lorafleet.refs import check_fleet_name
 from lorafleet.sizes import parse_size
+from lorafleet.timeouts import checked_timeout
 from lorafleet.wire.channels import registry_addresses
 from lorafleet.worker_agent import streamer
+from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.budgets import choose_budget
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.devices import open_device
@@ -32,6 +37,7 @@ from lorafleet.worker_agent.dispatcher import Dispatcher
 from lorafleet.worker_agent.downloading import Downloader
 from lorafleet.worker_agent.fetching import Fetcher
 from lorafleet.worker_agent.follower import Follower
+from lorafleet.worker_agent.freshness import Freshness
 from lorafleet.worker_agent.host_tier import HostTier, default_root
 from lorafleet.worker_agent.inventory import Inventory
 from lorafleet.worker_agent.local_catalog import LocalCatalog
@@ -39,6 +45,8 @@ from lorafleet.worker_agent.pins import Pins
 from lorafleet.worker_agent.rollouts import Rollouts
 from lorafleet.worker_agent.sidecar import Sidecar
 from lorafleet.worker_agent.subscription import Subscription
+
+log = logging.getLogger(__name__)
 
 
 class Agent(LeaseSource):
@@ -59,9 +67,13 @@ class Agent(LeaseSource):
             the catalog, up to half of the budget.
         host_dir: Where the host tier lives. Agents that are given the same one share its files.
         socket: Also serve `AgentClient`s on this Unix socket.
+        group: A group, by name or number, that may use the socket and read the host tier. By
+            default only the agent's own user may.
         engine_url: Where this worker's engine takes requests, which routers are told.
         max_loads: How many loads may make progress at once.
         stall_timeout: The seconds without progress after which a load is killed and retried.
+        max_staleness: Refuse new leases once the registry has been silent for this many seconds.
+            By default the agent serves on, although it can hear of no revocation.
     """
 
     def __init__(
@@ -77,15 +89,18 @@ class Agent(LeaseSource):
         unpinned_memory: int | str | None = None,
         host_dir: str | os.PathLike[str] | None = None,
         socket: str | os.PathLike[str] | None = None,
+        group: str | int | None = None,
         engine_url: str | None = None,
         max_loads: int = 4,
         stall_timeout: float = 60.0,
+        max_staleness: float | None = None,
     ) -> None:
         registries = registry_addresses(registry)
         if max_loads < 1 or not 0 < stall_timeout <= 86400:
             raise InvalidArgumentError(
                 "max_loads must be at least 1, and stall_timeout above 0 and at most a day"
             )
+        audience, freshness = Audience.of(group), Freshness(max_staleness)
         budget = choose_budget(device_memory, host_memory)
         unpinned = (
             None if unpinned_memory is None else min(parse_size(unpinned_memory), budget.host)
@@ -113,9 +128,9 @@ class Agent(LeaseSource):
         self._stopped = threading.Event()
 
         with ExitStack() as parts:
-            host = HostTier(Path(host_dir) if host_dir else default_root(), name, budget.host)
+            host = HostTier(Path(host_dir or default_root()), name, budget.host, audience)
             parts.callback(host.close)
-            catalog = LocalCatalog(host.folder, registries, pool)
+            catalog = LocalCatalog(host.folder, registries, pool, freshness)
             parts.callback(catalog.close)
             downloader = Downloader(host, stall_timeout)
             fetcher = Fetcher(
@@ -134,12 +149,12 @@ class Agent(LeaseSource):
             parts.callback(rollouts.close)
             inventory = Inventory(name, cache, pins, rollouts)
             follower = Follower(catalog, cache, pins, rollouts, inventory, self._refuse_requests)
-            subscription: Subscription = Subscription(registries, worker, follower)
+            subscription: Subscription = Subscription(registries, worker, follower, freshness)
             parts.callback(subscription.close)
             inventory.on_news = subscription.wake
             self._dispatcher = Dispatcher(catalog, cache, subscription)
             if socket is not None:
-                sidecar = Sidecar(Path(socket), self._dispatcher)
+                sidecar = Sidecar(Path(socket), self._dispatcher, audience)
                 parts.callback(sidecar.close)
             subscription.start()
             self._parts = parts.pop_all()
@@ -151,6 +166,27 @@ class Agent(LeaseSource):
         Changes arrive by themselves within moments. This is for a script that must not race them.
         """
         self._dispatcher.sync(timeout)
+
+    @property
+    def staleness(self) -> float:
+        """The seconds since the registry was lost: 0 while it answers, infinite if it never has."""
+        return self._dispatcher.catalog.freshness.staleness()
+
+    def drain(self, timeout: float | None = 25.0) -> None:
+        """Refuse new leases, wait until those that are held end or the timeout, and then close."""
+        self._check_not_forked()
+        timeout, dispatcher = checked_timeout(timeout), self._dispatcher
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        dispatcher.refusal = dispatcher.refusal or UnavailableError(
+            f"worker {self.name} is shutting down, and grants no new leases; try another worker"
+        )
+        dispatcher.subscription.close()  # so that routers send no more requests here
+        log.info("shutting down once the leases end; %d are held", dispatcher.cache.lease_count())
+        while (held := dispatcher.cache.lease_count()) and not self._stopped.wait(0.02):
+            if time.monotonic() >= deadline:
+                log.warning("shutting down at the deadline, with %d leases still held", held)
+                break
+        self.close()
 
     def wait(self) -> None:
         """Block until the agent is closed. Raises `ConflictError` if another takes its name."""

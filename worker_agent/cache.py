@@ -17,8 +17,15 @@ from pathlib import Path
 
 from lorafleet.catalog import Version
 from lorafleet.derived import Blueprint
-from lorafleet.errors import DeadlineError, LorafleetError, ModelMismatchError, UnavailableError
+from lorafleet.errors import (
+    DeadlineError,
+    LorafleetError,
+    ModelMismatchError,
+    NoRoomError,
+    UnavailableError,
+)
 from lorafleet.footprints import Footprint
+from lorafleet.weights import Weights
 from lorafleet.worker_agent import room_errors
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.daemon_pool import DaemonPool
@@ -60,7 +67,9 @@ class Cache:
         self._spares = Spares(
             self._lock, policy, self.contents, janitor, downloader, self._is_quiet
         )
-        self._derivations = Derivations(self._editing, policy, self.contents, self._spares, janitor)
+        self._derivations = Derivations(
+            self._editing, policy, self.contents, self._spares, janitor, host.audience
+        )
         #: The claims that wait for room.
         self._blocked: dict[Claim, None] = {}
         self._prefetches: dict[Claim, None] = {}
@@ -184,6 +193,10 @@ class Cache:
             for digest in used:
                 del self._used[digest]
         return used
+
+    def lease_count(self) -> int:
+        with self._lock:
+            return sum(slot.leases for slot in self._slots.values())
 
     def usage(self) -> Footprint:
         with self._lock:
@@ -393,9 +406,7 @@ class Cache:
         for slot, host in hosts:
             resident, error = None, None
             try:
-                resident = Resident(
-                    next(self._resident_ids), host, host.staged.promote(host.weights_file)
-                )
+                resident = Resident(next(self._resident_ids), host, self._put_on_device(host))
             except LorafleetError as caught:
                 error = copy(caught)  # without its traceback, which refers to the weights
             except Exception:
@@ -409,6 +420,19 @@ class Cache:
                 self._let_go(slot, device=True)
         if demoted:
             self._janitor.submit(demoted.clear)
+
+    def _put_on_device(self, host: HostCopy) -> Weights:
+        """If the device is fuller than its budget says, idle versions go back to the host tier."""
+        try:
+            return host.staged.promote(host.weights_file)
+        except NoRoomError:
+            with self._editing():
+                idle = self.contents.demote_idle()
+            if not idle:
+                raise
+            log.warning("the device is out of memory; moved %d idle versions off it", len(idle))
+            del idle
+        return host.staged.promote(host.weights_file)
 
     def _wake(self, slot: Slot, error: LorafleetError | None) -> None:
         self.contents.on_change(slot.digest)

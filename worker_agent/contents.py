@@ -119,6 +119,13 @@ class Contents:
             self.on_change(slot.digest)
         return resident
 
+    def demote_idle(self) -> list[Resident]:
+        """Take all that nothing holds out of the device tier."""
+        idle = [slot for slot in self.slots.values() if self._policy.device.is_idle(slot.digest)]
+        for slot in idle:
+            self._policy.device.remove(slot.digest)
+        return list(filter(None, map(self.demote, idle)))
+
     def distrust(self, slot: Slot, damage: Damage) -> None:
         """Stop handing out damaged copies. The slot keeps its room, for their replacement."""
         if damage.host and damage.host is slot.host:

@@ -14,6 +14,7 @@ from pathlib import Path
 from lorafleet.derived import Blueprint
 from lorafleet.errors import IntegrityError, LorafleetError, NoRoomError, UnavailableError
 from lorafleet.sizes import format_size
+from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.deriving import write_derived
 from lorafleet.worker_agent.fetching import HostCopy
@@ -45,6 +46,7 @@ class Derivations:
         contents: Contents,
         spares: Spares,
         janitor: Janitor,
+        audience: Audience,
     ) -> None:
         self.waiting: list[Derivation] = []
         self._editing = editing
@@ -52,6 +54,7 @@ class Derivations:
         self._contents = contents
         self._spares = spares
         self._janitor = janitor
+        self._audience = audience
 
     def want(self, digest: str, host: HostCopy, blueprint: Blueprint) -> Derivation:
         """Start waiting for room. Until `end`, the wish holds its version in the host tier."""
@@ -78,7 +81,7 @@ class Derivations:
         with file.writing:
             if not is_sealed(str(file.path), wish.size):
                 self._janitor.wait()  # what was evicted for it must be gone first
-                write_derived(host, blueprint, file.path)
+                write_derived(host, blueprint, file.path, self._audience)
                 file.is_written = True
         return file.path
 

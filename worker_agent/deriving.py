@@ -8,17 +8,18 @@ from lorafleet.derived import Blueprint, DerivedTensor
 from lorafleet.errors import IntegrityError, NoRoomError, UnusableFileError
 from lorafleet.refs import quoted
 from lorafleet.weights import DTYPES, map_weights
+from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.fetching import HostCopy
 from lorafleet.worker_agent.host_tier import seal
 
 
-def write_derived(host: HostCopy, blueprint: Blueprint, path: Path) -> None:
+def write_derived(host: HostCopy, blueprint: Blueprint, path: Path, audience: Audience) -> None:
     """One tensor is in memory at a time. The file is sealed only once it is whole."""
     path.unlink(missing_ok=True)  # an engine may have linked an earlier one
     try:
         # A mapping of its own, which no holder of a lease can have written to.
         tensors = map_weights(Path(host.weights_file), host.size, host.layout).tensors
-        path.touch(mode=0o600, exist_ok=False)
+        audience.create_file(path)
         with path.open("wb") as file:
             file.write(blueprint.header)
             for step, dtype, shape in blueprint.parts:

@@ -3,6 +3,8 @@
 import logging
 import mmap
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +20,7 @@ from lorafleet.weights import Weights, copy_packed, map_file, map_weights
 log = logging.getLogger(__name__)
 
 _REGISTER_PORTABLE = 1
+_NO_MEMORY = re.compile("out of memory|allocate memory")
 
 
 class Staged(Protocol):
@@ -55,6 +58,20 @@ def open_device(name: str) -> Device:
     return CudaDevice(int(match[1]) if match[1] else torch.cuda.current_device())
 
 
+@contextmanager
+def _allocating(size: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only torch's GPU allocator has a class for it; the driver and the CPU have words.
+        if not (isinstance(error, torch.cuda.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        raise NoRoomError(
+            f"the device is out of memory: it has no {format_size(size)} free, although the budget "
+            "has; lower --device-memory, or the engine's share of the device"
+        ) from None
+
+
 class CpuDevice:
     name = "cpu"
     copies = False
@@ -68,14 +85,18 @@ class _MappableFile:
         self._size = size
         self._layout = layout
         # A mapping shows what is written to its file later; a copy would not.
-        self._mapped = map_weights(path, size, layout) if is_aligned(layout.tensors) else None
+        self._mapped = self._map(path) if is_aligned(layout.tensors) else None
 
     def promote(self, path: str) -> Weights:
         mapped, self._mapped = self._mapped, None
-        return mapped or map_weights(Path(path), self._size, self._layout)
+        return mapped or self._map(Path(path))
 
     def close(self) -> None:
         self._mapped = None
+
+    def _map(self, path: Path) -> Weights:
+        with _allocating(self._size):
+            return map_weights(path, self._size, self._layout)
 
 
 class CudaDevice:
@@ -134,15 +155,13 @@ class _PageLockedFile:
 
     def promote(self, path: str) -> Weights:
         copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        try:
-            # Without the device, leaving the stream would open a context on the thread's GPU 0.
-            with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-                block = copy_packed(self._file, self._packing, self._stream.device)
-        except torch.cuda.OutOfMemoryError:
-            raise NoRoomError(
-                f"the GPU has no {format_size(self._packing.size_bytes)} free, although the budget "
-                "has; lower --device-memory, or the engine's share of the GPU"
-            ) from None
+        # Without the device, leaving the stream would open a context on the thread's GPU 0.
+        with (
+            _allocating(self._packing.size_bytes),
+            torch.cuda.device(self._stream.device),
+            torch.cuda.stream(self._stream),
+        ):
+            block = copy_packed(self._file, self._packing, self._stream.device)
         copied.record(self._stream)
         return CudaWeights(block, self._packing.offsets, self._layout, copied)
 

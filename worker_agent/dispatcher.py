@@ -82,6 +82,8 @@ class Dispatcher:
         return offers_of(list(self.catalog.entries.values()), self.catalog.serves)
 
     def choose(self, refs: Sequence[tuple[Ref, float | None]]) -> Chosen:
+        if stale := self.catalog.freshness.refusal():
+            raise stale
         return [self.catalog.resolve(ref, strength) for ref, strength in refs]
 
     def lease(self, chosen: Chosen) -> list[Lease] | None:

@@ -6,23 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorafleet.catalog import Version
-from lorafleet.errors import (
-    AccessDeniedError,
-    IntegrityError,
-    LorafleetError,
-    NoRoomError,
-    SourceNotFoundError,
-    UnavailableError,
-)
+from lorafleet.errors import LorafleetError, NoRoomError
 from lorafleet.manifest import Chunks
 from lorafleet.sizes import format_size
-from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.host_tier import HostTier
 from lorafleet.worker_agent.loader_messages import Outcome, Prepare, Read, Reply
 from lorafleet.worker_agent.loaders import Loader, LoaderPool
 from lorafleet.worker_agent.s3_settings import S3Settings
-
-_REPAIR = "put the original back, or register the same files from another place"
+from lorafleet.worker_agent.storage_errors import diagnose, overwritten
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,29 +92,6 @@ class Downloader:
         self._loaders.close()
 
 
-def overwritten() -> IntegrityError:
-    return IntegrityError(
-        f"its file in storage was overwritten after it was registered; {_REPAIR}. "
-        "To serve the new content, register it as a new version"
-    )
-
-
-def without_location(version: Version, error: LorafleetError) -> LorafleetError:
-    """What an error from storage means for a registered version."""
-    if isinstance(error, SourceNotFoundError):
-        if version.uri.startswith("/"):
-            return IntegrityError(
-                "its file was deleted after it was registered, or is on a disk that this worker "
-                f"cannot reach; {_REPAIR}"
-            )
-        return IntegrityError(f"its file in storage was deleted after it was registered; {_REPAIR}")
-    if isinstance(error, AccessDeniedError):
-        return AccessDeniedError("storage denied this worker access; check the agent's credentials")
-    return UnavailableError(
-        "this worker cannot reach storage; check the agent's AWS_ENDPOINT_URL and network"
-    )
-
-
 def _explain(version: Version, reply: Reply) -> LorafleetError:
     if reply.outcome is Outcome.MISMATCH:
         return overwritten()
@@ -132,15 +100,4 @@ def _explain(version: Version, reply: Reply) -> LorafleetError:
             f"the host tier's file system has no {format_size(version.size_bytes)} free, although "
             "the budget has; free some, or lower --host-memory"
         )
-    # The streamer gives one message for every cause, so ask storage directly.
-    try:
-        with Storage().open(parse_location(version.uri)) as reader:
-            size = reader.size
-    except LorafleetError as error:
-        return without_location(version, error)
-    if size != version.size_bytes:
-        return overwritten()
-    return UnavailableError(
-        f"its file is there, but streaming it failed ({reply.detail}); "
-        "if this lasts, check the network, and that AWS_REGION is the bucket's region"
-    )
+    return diagnose(version, reply.detail)

@@ -20,8 +20,9 @@ from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, Chunks, Layout, Manife
 from lorafleet.scan import scan
 from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.devices import Device, Staged
-from lorafleet.worker_agent.downloading import Downloader, Spare, overwritten, without_location
+from lorafleet.worker_agent.downloading import Downloader, Spare
 from lorafleet.worker_agent.host_tier import HostTier, is_sealed
+from lorafleet.worker_agent.storage_errors import overwritten, without_location
 
 log = logging.getLogger(__name__)
 
@@ -194,9 +195,7 @@ def _rescan(version: Version, uri: str) -> Manifest:
 
 
 def _holds(path: Path, chunks: Chunks) -> bool:
-    """Whether a file that was found lying about is a plain one with the registered bytes."""
-    if path.is_symlink() or not path.is_file() or not os.access(path, os.R_OK | os.W_OK):
-        return False
+    """Whether a file that was found lying about has the registered bytes."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size != chunks.file_size:
             return False

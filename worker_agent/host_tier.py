@@ -9,11 +9,13 @@
 A file is freed when its last link and mapping go. Its pages are never reused.
 """
 
+import errno
 import fcntl
 import logging
 import os
 import secrets
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -23,12 +25,14 @@ from pathlib import Path
 from lorafleet.errors import NoRoomError, PreconditionError
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
 from lorafleet.sizes import format_size
+from lorafleet.worker_agent.audience import Audience
 
 log = logging.getLogger(__name__)
 
 #: A verified file gets this modification time. Any later write changes it.
 _SEALED_NS = 10**18
 _KEEP_STOPPED_SECONDS = 24 * 3600
+_LOCK_SECONDS = 10.0
 _DIGEST_FOLDERS = "[0-9a-f]" * 64
 _AGENT_FOLDERS = "*@" + "[0-9a-f]" * 12
 
@@ -51,13 +55,15 @@ def is_sealed(path: str, size: int) -> bool:
 
 
 class HostTier:
-    def __init__(self, root: Path, worker: str, budget: int) -> None:
+    def __init__(self, root: Path, worker: str, budget: int, audience: Audience) -> None:
         """Take over what an earlier run of this worker left behind."""
         self.root = root.resolve()
         self.folder = self.root / f"{worker}@{_random_id()}"
+        self.audience = audience
         self._tree_lock = threading.Lock()
         try:
-            self._check_root(budget)
+            self._check_root()
+            self._check_size(budget)
             with _locked(self.root):  # no peer may see our folder before it is locked
                 self._take_over(worker)
                 self._own_lock = _try_lock(self.folder)
@@ -79,12 +85,13 @@ class HostTier:
     def mend(self) -> None:
         """Make our folder again if it was removed, as systemd does to /dev/shm at a logout."""
         if not self.folder.is_dir():
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with _locked(self.root), suppress(FileExistsError):
-                self.folder.mkdir()
-                stale, self._own_lock = self._own_lock, _try_lock(self.folder)
-                if stale is not None:
-                    os.close(stale)
+            self._check_root()
+            with _locked(self.root):
+                if not self.folder.is_dir():
+                    self.audience.create_folders(self.folder)
+                    stale, self._own_lock = self._own_lock, _try_lock(self.folder)
+                    if stale is not None:
+                        os.close(stale)
 
     def copies(self, digest: str) -> list[Path]:
         """The folders, ours and our peers', that claim to hold a digest. None is trusted."""
@@ -97,7 +104,7 @@ class HostTier:
 
     def new_file(self) -> Path:
         path = self._incoming()
-        path.touch(mode=0o600, exist_ok=False)
+        self.audience.create_file(path)
         return path
 
     def derived_path(self) -> Path:
@@ -107,15 +114,21 @@ class HostTier:
         """A link of our own to the weights in one of the `copies`."""
         path = self._incoming()
         os.link(copy / WEIGHTS_FILE, path, follow_symlinks=False)
+        if not self.audience.made(path.lstat()):  # someone else could write to it, or read it
+            path.unlink()
+            raise PermissionError
         return path
 
     def publish(self, verified: Path, digest: str, config: bytes | None) -> Path:
         """Give a verified file its final name. Returns the version's folder."""
         stay = self.folder / _hex(digest) / _random_id()
         with self._tree_lock:
-            stay.mkdir(parents=True)
+            stay.parent.mkdir(mode=0o700, exist_ok=True)
+            self.audience.claim_folder(stay.parent)  # it may be from a run with another group
+            self.audience.create_folders(stay)
         try:
             if config is not None:
+                self.audience.create_file(stay / CONFIG_FILE)
                 (stay / CONFIG_FILE).write_bytes(config)
                 seal(stay / CONFIG_FILE)
             seal(verified)
@@ -158,12 +171,20 @@ class HostTier:
     def _incoming(self) -> Path:
         return self.folder / f"incoming-{_random_id()}"
 
-    def _check_root(self, budget: int) -> None:
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self.root.stat().st_uid not in (0, os.getuid()):
+    def _check_root(self) -> None:
+        self.audience.create_folders(self.root)
+        self.audience.let_into(self.root)
+        status = self.root.stat()
+        if status.st_uid not in (0, os.getuid()):
             raise PreconditionError(
-                f"{self.root} belongs to another user, who could swap its files; set --host-dir"
+                "the host tier's folder belongs to another user, who could swap its files; "
+                "set --host-dir"
             )
+        # Not an error, because a Kubernetes emptyDir is like this, and only its pod sees it.
+        if status.st_mode & stat.S_IWOTH and not status.st_mode & stat.S_ISVTX:
+            log.warning("any user who sees %s can swap its files; chmod o-w it", self.root)
+
+    def _check_size(self, budget: int) -> None:
         total = shutil.disk_usage(self.root).total
         if 0 < total < budget:  # a tmpfs without a limit reports 0
             raise NoRoomError(
@@ -176,9 +197,10 @@ class HostTier:
         for earlier in self._stopped_agents():
             if earlier.name.rpartition("@")[0] == worker:
                 earlier.rename(self.folder)
+                self.audience.claim_folder(self.folder)
                 self._remove_unverifiable()
                 return
-        self.folder.mkdir()
+        self.audience.create_folders(self.folder)
 
     def _remove_stopped(self, stopped_before: float) -> None:
         with _locked(self.root):
@@ -188,11 +210,13 @@ class HostTier:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def _stopped_agents(self) -> Iterator[Path]:
-        for folder in sorted(self.root.glob(_AGENT_FOLDERS), key=lambda f: -f.stat().st_mtime):
-            with suppress(PermissionError):
-                if (descriptor := _try_lock(folder)) is not None:
-                    os.close(descriptor)
-                    yield folder
+        """Our own user's, the newest first. Another's could hold a forged catalog."""
+        found = ((folder.lstat(), folder) for folder in self.root.glob(_AGENT_FOLDERS))
+        for status, folder in sorted(found, key=lambda pair: -pair[0].st_mtime):
+            is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+            if is_ours and (descriptor := _try_lock(folder)) is not None:
+                os.close(descriptor)
+                yield folder
 
     def _remove_unverifiable(self) -> None:
         for path in (*self.folder.glob("incoming-*"), *self.folder.glob("derived-*")):
@@ -201,7 +225,7 @@ class HostTier:
 
 def _try_lock(path: Path, flags: int = 0) -> int | None:
     """A descriptor that holds the lock on a path, which the kernel frees if we are killed."""
-    descriptor = os.open(path, os.O_RDONLY | flags, 0o600)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | flags, 0o600)
     with suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(descriptor), path.stat()):  # its holder may have removed it
@@ -212,9 +236,12 @@ def _try_lock(path: Path, flags: int = 0) -> int | None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while (descriptor := _try_lock(folder)) is None:
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "a frozen agent of this machine holds its lock")
+        time.sleep(0.005)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)

@@ -3,8 +3,10 @@
 import fcntl
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +17,7 @@ from lorafleet.sizes import MIB
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.v1.sidecar_pb2_grpc import add_SidecarServicer_to_server
 from lorafleet.wire.channels import socket_target
+from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.daemon_pool import DaemonPool
 from lorafleet.worker_agent.dispatcher import Dispatcher
 from lorafleet.worker_agent.sidecar_session import Session
@@ -27,11 +30,10 @@ _LARGEST_RECIPE = 64 * MIB
 
 
 class Sidecar:
-    def __init__(self, path: Path, dispatcher: Dispatcher) -> None:
+    def __init__(self, path: Path, dispatcher: Dispatcher, audience: Audience) -> None:
         self._dispatcher = dispatcher
         self._sessions: set[Session] = set()
-        target = socket_target(path)
-        self._lock_file = _claim_path(path)
+        socket_target(path)  # refuses a path that no client could dial
         self._threads = DaemonPool("lorafleet-sidecar")
         self._server = grpc.server(
             cast(Any, self._threads),
@@ -39,12 +41,17 @@ class Sidecar:
             maximum_concurrent_rpcs=MAX_CLIENTS,
         )
         add_SidecarServicer_to_server(cast(Any, self), self._server)
-        try:
-            self._server.add_insecure_port(target)
-        except RuntimeError:
-            os.close(self._lock_file)
-            raise PreconditionError(f"cannot listen on {path}; choose another --socket") from None
-        path.chmod(0o600)
+        with ExitStack() as undo:
+            try:
+                undo.callback(os.close, _claim_path(path, audience))
+                undo.callback(os.close, _bind(self._server, path, audience))
+            except (OSError, RuntimeError) as error:
+                cause = error.strerror if isinstance(error, OSError) else "it cannot be bound"
+                raise PreconditionError(
+                    f"cannot listen on {path}: {cause}; choose another --socket"
+                ) from None
+            undo.callback(path.absolute().unlink, missing_ok=True)
+            self._undo = undo.pop_all()
         dispatcher.cache.contents.on_demote = self._tell_of_demotion
         self._server.start()
         log.info("serving leases on %s", path)
@@ -60,12 +67,14 @@ class Sidecar:
         return session.responses()
 
     def Ping(self, request: pb.PingRequest, context: grpc.ServicerContext) -> pb.PingResponse:
-        return pb.PingResponse()
+        freshness = self._dispatcher.catalog.freshness
+        refusal = self._dispatcher.refusal or freshness.refusal()
+        return pb.PingResponse(staleness=freshness.staleness(), refusal=str(refusal or ""))
 
     def close(self) -> None:
         self._server.stop(grace=None).wait()
         self._threads.shutdown()
-        os.close(self._lock_file)
+        self._undo.close()
 
     def _listen(self, session: Session, requests: Iterator[pb.AttachRequest]) -> None:
         try:
@@ -82,17 +91,31 @@ class Sidecar:
             session.demoted(resident_id)
 
 
-def _claim_path(path: Path) -> int:
-    """Lock a file beside the socket. gRPC would take over a live server's path without a word."""
+def _bind(server: grpc.Server, path: Path, audience: Audience) -> int:
+    """Bind in a private folder, and move the socket into place once it has its mode.
+
+    The folder is named by a descriptor, which keeps the path short. gRPC uses that name again when
+    it stops, so the descriptor is returned, to be closed after that.
+    """
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        descriptor = os.open(folder, os.O_PATH)
+        try:
+            hidden = Path(f"/proc/self/fd/{descriptor}/socket")
+            server.add_insecure_port(socket_target(hidden))
+            audience.claim_socket(hidden)
+            hidden.rename(path)
+        except BaseException:
+            os.close(descriptor)
+            raise
+    return descriptor
+
+
+def _claim_path(path: Path, audience: Audience) -> int:
+    """Lock a file beside the socket, so that no agent takes a live one's path."""
     if os.path.lexists(path) and not path.is_socket():
         raise InvalidArgumentError(f"{path} exists and is not a socket; choose another --socket")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise PreconditionError(
-            f"cannot listen on {path}: {error.strerror}; choose another --socket"
-        ) from None
+    audience.create_folders(path.absolute().parent)
+    descriptor = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

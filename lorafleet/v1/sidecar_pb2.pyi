@@ -590,12 +590,21 @@ class PingResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    STALENESS_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    staleness: _builtins.float
+    """The seconds since the agent lost the registry: 0 while it has it, infinite if it never had."""
+    refusal: _builtins.str
+    """Why every new lease is refused just now. Empty while the agent serves."""
     def __init__(
         self,
+        *,
+        staleness: _builtins.float = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal", "staleness", b"staleness"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

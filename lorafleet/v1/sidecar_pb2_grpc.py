@@ -59,7 +59,7 @@ class SidecarServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Ping(self, request, context):
-        """Answers if the agent is alive.
+        """Answers if the agent is alive, and says whether it serves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

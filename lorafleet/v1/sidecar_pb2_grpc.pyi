@@ -36,7 +36,7 @@ class SidecarStub:
     Attach: _grpc.StreamStreamMultiCallable[_sidecar_pb2.AttachRequest, _sidecar_pb2.AttachResponse]
     """The one stream of a client. Its leases last until they are released or the stream ends."""
     Ping: _grpc.UnaryUnaryMultiCallable[_sidecar_pb2.PingRequest, _sidecar_pb2.PingResponse]
-    """Answers if the agent is alive."""
+    """Answers if the agent is alive, and says whether it serves."""
 
 @_typing.type_check_only
 class SidecarAsyncStub(SidecarStub):
@@ -46,7 +46,7 @@ class SidecarAsyncStub(SidecarStub):
     Attach: _aio.StreamStreamMultiCallable[_sidecar_pb2.AttachRequest, _sidecar_pb2.AttachResponse]  # type: ignore[assignment]
     """The one stream of a client. Its leases last until they are released or the stream ends."""
     Ping: _aio.UnaryUnaryMultiCallable[_sidecar_pb2.PingRequest, _sidecar_pb2.PingResponse]  # type: ignore[assignment]
-    """Answers if the agent is alive."""
+    """Answers if the agent is alive, and says whether it serves."""
 
 class SidecarServicer(metaclass=_abc_1.ABCMeta):
     """Grants leases to other processes on the agent's machine. No weights cross the socket."""
@@ -65,6 +65,6 @@ class SidecarServicer(metaclass=_abc_1.ABCMeta):
         request: _sidecar_pb2.PingRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sidecar_pb2.PingResponse, _abc.Awaitable[_sidecar_pb2.PingResponse]]:
-        """Answers if the agent is alive."""
+        """Answers if the agent is alive, and says whether it serves."""
 
 def add_SidecarServicer_to_server(servicer: SidecarServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorafleet.errors import DeadlineError, InvalidArgumentError, NoRoomError, PreconditionError
+from lorafleet.worker_agent import host_tier
 from tests.support.leases import WEIGHTS, assert_serves, loaders, slots, use, weights_files
 from tests.support.waiting import wait_until
 
@@ -160,6 +161,12 @@ def test_files_of_a_long_stopped_agent_are_removed_but_no_others(start_agent, pu
     start_agent(name="new")
     kept = {folder.name.partition("@")[0] for folder in host_dir.iterdir()}
     assert kept == {"notes", "running", "stopped", "new"}
+
+
+def test_frozen_peer_with_the_tiers_lock_is_an_error_not_a_hang(start_agent, host_dir, monkeypatch):
+    monkeypatch.setattr(host_tier, "_LOCK_SECONDS", 0.05)
+    with host_tier._locked(host_dir), pytest.raises(PreconditionError, match="a frozen agent"):
+        start_agent()
 
 
 def test_too_small_file_system_is_an_error_at_start(start_agent, host_dir):

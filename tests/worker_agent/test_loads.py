@@ -2,11 +2,13 @@
 
 import resource
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from lorafleet.errors import (
     AccessDeniedError,
@@ -15,10 +17,12 @@ from lorafleet.errors import (
     NoRoomError,
     UnavailableError,
 )
+from lorafleet.worker_agent import devices, storage_errors
 from lorafleet.worker_agent import loaders as loader_pool
 from tests.support.adapters import write_adapter
 from tests.support.environment import ACCESS_KEY, SECRET_KEY
 from tests.support.leases import WEIGHTS, assert_serves, loaders, slots, use, weights_files
+from tests.support.proxy import s3_refusal
 from tests.support.waiting import wait_until
 
 LARGE = {"width": 4096, "rank": 16, "modules": 40}  # 20 MiB: several ranges, many chunks
@@ -214,6 +218,54 @@ def test_storage_that_is_down_is_named_while_hits_go_on(agent, publish_s3, proxy
         wait_until(cause, timeout=60)
         proxy.is_down = False
         assert_serves(request.result(), cold)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind", "said"),
+    [
+        (503, "SlowDown", UnavailableError, "throttling this worker (SlowDown)"),
+        (429, "TooManyRequests", UnavailableError, "throttling"),
+        (500, "InternalError", UnavailableError, "answered 500 (InternalError)"),
+        (502, "s3://secret/place", UnavailableError, "answered 502 (no code)"),
+        (400, "ExpiredToken", AccessDeniedError, "denied this worker access (ExpiredToken)"),
+        (403, "InvalidObjectState", AccessDeniedError, "archived"),
+        (404, "NoSuchBucket", IntegrityError, "its bucket was deleted"),
+        (None, None, UnavailableError, "broke the connection in the middle"),
+    ],
+)
+def test_streamers_one_error_becomes_its_cause(publish_s3, s3, proxy, status, code, kind, said):
+    version = publish_s3("a", width=1024)
+    if status:
+        proxy.on_request = lambda head: s3_refusal(status, code)
+    else:
+        proxy.reset_after = version.size_bytes // 2
+    error = storage_errors.diagnose(version, "File access error")
+    assert type(error) is kind
+    assert said in str(error)
+    assert s3.bucket not in str(error)
+
+
+def test_device_out_of_memory_costs_idle_versions_and_never_leased_ones(
+    agent, publish, tiers, monkeypatch
+):
+    versions = {name: publish(name) for name in "abc"}
+    on_device, promote = weakref.WeakSet(), devices._MappableFile.promote
+
+    def promote_two_at_most(staged, path):
+        with devices._allocating(1024):
+            if len(on_device) == 2:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        on_device.add(weights := promote(staged, path))
+        return weights
+
+    monkeypatch.setattr(devices._MappableFile, "promote", promote_two_at_most)
+    with agent.acquire("a") as first, agent.acquire("b"):
+        with pytest.raises(NoRoomError, match="the device is out of memory"):
+            agent.acquire("c")
+        assert_serves(first, versions["a"])
+    with agent.acquire("a"), agent.acquire("c") as third:
+        assert_serves(third, versions["c"])
+        assert tiers(agent) == {"a": "device", "b": "host", "c": "device"}
 
 
 def test_file_system_that_refuses_the_pages_is_an_error_not_a_crash(agent, publish):

@@ -1,0 +1,65 @@
+"""The registry when it is told to stop, and when its database goes silent."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import pytest
+
+from lorafleet import Client
+from lorafleet.errors import UnavailableError
+from lorafleet.registry import impatient, schema
+from lorafleet.registry.database import Database
+from tests.support.adapters import write_adapter
+from tests.support.light_agents import LightAgent
+from tests.support.processes import Replica
+from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
+
+
+def test_sigterm_lets_a_call_finish_and_does_not_wait_for_streams(s3, tmp_path, monkeypatch):
+    uri = s3.upload(write_adapter(tmp_path / "a"), "a")
+    with Proxy(urlsplit(s3.endpoint).port) as storage, ThreadPoolExecutor() as threads:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", storage.endpoint)
+        storage.stalled.add("/a/")
+        with (
+            Replica(tmp_path, "--drain-timeout", 3600).ready() as replica,
+            Client(replica.address) as client,
+            LightAgent([replica.address], "gpu-0") as agent,
+        ):
+            wait_until(lambda: agent.at)
+            registering = threads.submit(client.register, "a", uri)
+            wait_until(lambda: any("/a/" in line for line in storage.requests))
+            stopping = threads.submit(replica.stop, signal.SIGTERM, 60)
+            wait_until(lambda: "1 are under way" in replica.log)
+            with (
+                Client(replica.address) as late,
+                pytest.raises(UnavailableError, match="shutting down"),
+            ):
+                late.adapters()
+            storage.stalled.clear()
+            assert registering.result().created
+            assert stopping.result() == 0
+    assert "Traceback" not in replica.log
+
+
+def test_database_that_goes_silent_costs_one_statement(postgres_server, postgres_url, monkeypatch):
+    with Proxy(postgres_server.port) as link:
+        database = Database(postgres_url.replace(f":{postgres_server.port}/", f":{link.port}/"))
+        schema.upgrade(database)
+        with database.read(), database.read(), database.read():  # several pooled connections
+            pass
+        with link.silence(for_good=True), monkeypatch.context() as hurried:
+            hurried.setattr(impatient, "ANSWER_SECONDS", 0.2)
+            with pytest.raises(UnavailableError):
+                database.glance("1")
+        assert [database.glance("1") for _ in range(3)] == [1, 1, 1]
+        database.close()
+
+
+def test_migration_may_take_longer_than_a_statement(postgres_url, monkeypatch):
+    monkeypatch.setattr(impatient, "ANSWER_SECONDS", 0.1)
+    database = Database(postgres_url)
+    with database.write() as connection:
+        assert connection.exec_driver_sql("SELECT 1 FROM pg_sleep(0.4)").scalar() == 1
+    database.close()

@@ -1,0 +1,31 @@
+"""An agent that is told to stop lets its leases finish, and grants no more."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lorafleet.errors import UnavailableError
+from tests.support.leases import assert_serves, loaders
+from tests.support.waiting import wait_until
+
+
+def test_drain_refuses_new_leases_and_ends_with_the_last_held_one(connect, client, publish):
+    version = publish("a")
+    agent, source = connect()
+    with ThreadPoolExecutor() as threads, source.acquire("a") as held:
+        draining = threads.submit(agent.drain, None)
+        wait_until(lambda: not client.workers()[0].connected)
+        with pytest.raises(UnavailableError, match="gpu-0 is shutting down"):
+            source.acquire("a")
+        assert_serves(held, version)
+        assert not draining.done()
+    assert draining.exception() is None
+    assert loaders() == []
+
+
+def test_drain_ends_at_its_deadline_and_says_what_was_held(agent, publish, caplog):
+    version = publish("a")
+    with agent.acquire("a") as held:
+        agent.drain(timeout=0.05)
+        assert "with 1 leases still held" in caplog.text
+        assert_serves(held, version)
