@@ -1,0 +1,135 @@
+"""What the forks run: the real command line, and an engine that says what it was given."""
+
+import faulthandler
+import gc
+import hashlib
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import boto3  # noqa: F401 - imported once, for every fork
+import psycopg  # noqa: F401
+import torch
+
+import lorafleet.cli.app
+import lorafleet.registry.server
+from lorafleet import AgentClient, LorafleetError
+from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
+from lorafleet.worker_agent import agent, cache, devices
+from tests.chaos.observations import Census, Refused, Served
+
+gc.freeze()
+
+
+class Command:
+    def __init__(self, *arguments):
+        sys.argv = ["lorafleet", *map(str, arguments)]
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1)
+
+    def run(self):
+        lorafleet.cli.main()
+
+
+class Agent(Command):
+    """`lorafleet agent`, with a view of its cache and a device that can run out of memory."""
+
+    def __init__(self, sabotage, *arguments):
+        super().__init__("agent", *arguments)
+        self._cache = None
+        self._is_out_of_memory = False
+        map_weights = devices.map_weights
+
+        def allocate(*arguments):
+            if self._is_out_of_memory:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory (injected)")
+            return map_weights(*arguments)
+
+        def make_cache(budget, host, *arguments):
+            self._folder, self._cache = host.folder, cache.Cache(budget, host, *arguments)
+            if sabotage == "releases":
+                self._cache.release = lambda digest: None
+            return self._cache
+
+        devices.map_weights, agent.Cache = allocate, make_cache
+        if sabotage == "verification":  # loaders inherit the path
+            sys.path.insert(0, str(Path(__file__).with_name("unverified")))
+
+    def run_out_of_memory(self, is_out):
+        self._is_out_of_memory = is_out
+
+    def census(self):
+        on_disk = 0
+        for file in self._folder.rglob("*"):
+            if file.name.startswith(("incoming-", "derived-", WEIGHTS_FILE)):
+                with suppress(FileNotFoundError):
+                    on_disk += file.stat().st_size
+        with open("/proc/self/maps") as maps:
+            lines = [line.split() for line in maps if str(self._folder) in line]
+        with self._cache._lock:
+            policy, slots = self._cache._policy, self._cache._slots.values()
+            return Census(
+                leases=sum(slot.leases for slot in slots),
+                held_beyond_pins=policy.host.held
+                + policy.device.held
+                - policy.pinned.host
+                - policy.pinned.device,
+                beyond_budget=max(tier.used - tier.budget for tier in (policy.host, policy.device)),
+                uncounted_bytes=on_disk - policy.host.used,
+                mapped_after_eviction=len({line[4] for line in lines if "(deleted)" in line}),
+            )
+
+
+class Engine:
+    def __init__(self, socket):
+        faulthandler.register(signal.SIGUSR1)
+        self._agent = AgentClient(socket)
+        self._held = None
+
+    def run(self):
+        threading.Event().wait()
+
+    def lease(self, ref, strength, timeout):
+        try:
+            with self._agent.acquire(ref, strength, timeout) as lease:
+                return _look_at(lease)
+        except LorafleetError as error:
+            return Refused(type(error).__name__, str(error))
+
+    def hold(self, ref):
+        self._held = self._agent.acquire(ref)
+        return _look_at(self._held)
+
+    def let_go(self):
+        held, self._held = self._held, None
+        if held:
+            with held:
+                return _look_at(held)
+        return None
+
+    def view(self):
+        """The agent's staleness, and what it offers."""
+        try:
+            return self._agent.staleness, self._agent.offers(timeout=1)
+        except LorafleetError as error:
+            return Refused(type(error).__name__, str(error))
+
+
+def _look_at(lease):
+    tensors = hashlib.sha256()
+    for _, module in sorted(lease.modules.items()):
+        tensors.update(module.a.numpy())
+        tensors.update(module.b.numpy())
+    try:
+        files = tuple(
+            hashlib.sha256((lease.path / name).read_bytes()).hexdigest()
+            for name in (WEIGHTS_FILE, CONFIG_FILE)
+        )
+    except FileNotFoundError:
+        files = None
+    scales = {module.scale for module in lease.modules.values()}
+    return Served(
+        lease.name, lease.version, lease.digest, lease.strength, files, tensors.hexdigest(), scales
+    )
