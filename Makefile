@@ -8,7 +8,7 @@ FASTVIDEO ?= .tools/fastvideo
 # Where .ci/run puts MinIO, grpcurl, buf and Compose. Programs already on PATH come first.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test test-engines lint protos bench bench-engines gpu
+.PHONY: help install demo test chaos test-engines lint protos bench bench-engines gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -26,6 +26,9 @@ demo: install ## Train, register and serve two tiny adapters
 
 test: install ## Run the tests; ARGS go to pytest
 	@$(BIN)/python -m pytest $(ARGS)
+
+chaos: install ## Run a fleet under 1,000 seeded faults; ARGS go to it
+	@$(BIN)/python -m tests.chaos $(ARGS)
 
 $(ENGINES_ENV)/.installed: scripts/install-test-engines
 	PYTHON=$(PYTHON) scripts/install-test-engines $(ENGINES_ENV)

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from lorafleet.errors import InvalidArgumentError, UnavailableError
+from lorafleet.registry.impatient import ImpatientConnection
 
 POOL_SIZE = 8
 
@@ -69,7 +70,12 @@ class Database:
         else:
             parsed = parsed.set(query={**_TIMEOUTS, **parsed.query})
             self._engine = sa.create_engine(parsed, **options)
+<<<<<<< Updated upstream
             sa.event.listen(self._engine, "connect", self._configure_postgres, insert=True)
+=======
+            sa.event.listen(self._engine, "do_connect", _connect_impatiently)
+            sa.event.listen(self._engine, "checkout", self._set_patience)
+>>>>>>> Stashed changes
             self._glancer = self._engine.execution_options(isolation_level="AUTOCOMMIT")
             self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
             self._writer = self._engine.execution_options(
@@ -108,6 +114,7 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+<<<<<<< Updated upstream
     def _configure_postgres(self, connection: psycopg.Connection[Any], _record: object) -> None:
         # A pooler gives itself away by making up the process id that it tells its clients.
         real_id = connection.execute("SELECT pg_backend_pid()").fetchone()
@@ -115,6 +122,10 @@ class Database:
         self.is_pooled = real_id != (connection.info.backend_pid,)
         if self.is_pooled:
             connection.prepare_threshold = None  # a prepared statement belongs to a session
+=======
+    def _set_patience(self, connection: ImpatientConnection, *_: object) -> None:
+        connection.is_patient = self.schema_revision is None
+>>>>>>> Stashed changes
 
     def _select_checked(self, connection: sa.Connection, columns: list[str]) -> list[Any]:
         listed = ", ".join(["version_num", "1" if self.is_sqlite else _IS_WHOLE, *columns])
@@ -181,6 +192,12 @@ def _parse(url: str) -> sa.URL:
     if backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
         return parsed.set(drivername="sqlite")
     raise InvalidArgumentError(f"the database must be Postgres or a SQLite file; {advice}")
+
+
+def _connect_impatiently(
+    _dialect: object, _record: object, args: list[Any], settings: dict[str, Any]
+) -> ImpatientConnection:
+    return ImpatientConnection.connect(*args, **settings)
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:

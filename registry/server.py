@@ -23,6 +23,7 @@ from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.content_store import ContentStore
 from lorafleet.registry.database import POOL_SIZE, Database, driver_message
+from lorafleet.registry.draining import CallsUnderWay
 from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
@@ -85,7 +86,8 @@ async def serving(
         registrar = Registrar(catalog, store, rules)
         stack.callback(registrar.close)
 
-        server = grpc.aio.server(options=SERVER_OPTIONS)
+        calls = CallsUnderWay()
+        server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[calls])
         placements = PlacementStore(database)
         registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar, placements)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
@@ -99,12 +101,12 @@ async def serving(
         reflection.enable_server_reflection(names, server)
         address = f"{host}:{_bind(server, listen)}"
         await server.start()
-        stack.push_async_callback(server.stop, grace)
         following = follow_log(database, feed, partial(_set_health, health_service))
         stack.callback(asyncio.create_task(following).cancel)
         planning = keep_placed(placements, fleet, feed, worker_grace)
         stack.callback(asyncio.create_task(planning).cancel)
         stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
+        stack.push_async_callback(calls.drain, server, grace)
         log.info("serving on %s, with the catalog in %s", address, database.description)
         reach = (
             "; only workers that see that folder can load from it" if store.root.is_local else ""

@@ -2,9 +2,12 @@
 
 import hashlib
 import logging
+import math
+import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -16,6 +19,8 @@ from lorafleet.refs import Ref
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition, resolve
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.wire.updates import decode_update, encode_update
+from lorafleet.worker_agent.audience import PRIVATE
+from lorafleet.worker_agent.freshness import Freshness
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +31,10 @@ _CHECKSUM_SIZE = hashlib.sha256().digest_size
 class LocalCatalog:
     """Any thread may read `entries` without a lock, since an entry is replaced, never changed."""
 
-    def __init__(self, folder: Path, registries: Sequence[str], pool: str) -> None:
+    def __init__(
+        self, folder: Path, registries: Sequence[str], pool: str, freshness: Freshness
+    ) -> None:
+        self.freshness = freshness
         self.entries: dict[str, CatalogEntry] = {}
         #: None until the registry, or a saved copy, has given us a catalog.
         self.position: LogPosition | None = None
@@ -39,6 +47,7 @@ class LocalCatalog:
         self._closed = threading.Event()
         self._saved_position: LogPosition | None = None
         self._restore()
+        freshness.on_confirmed = self._unsaved.set
         self._thread = threading.Thread(target=self._keep_saved, name="lorafleet-save", daemon=True)
         self._thread.start()
 
@@ -90,6 +99,8 @@ class LocalCatalog:
             if hashlib.sha256(body).digest() != checksum:
                 raise DecodeError("its checksum is wrong")
             self.apply(decode_update([pb.CatalogUpdate.FromString(body)]))
+            confirmed = self._path.stat().st_mtime
+            self.freshness.restore(time.time() - confirmed if confirmed else math.inf)
         except (DecodeError, LorafleetError) as error:
             log.warning("ignoring the saved catalog %s: %s", self._path, error)
 
@@ -97,23 +108,33 @@ class LocalCatalog:
         while not self._closed.is_set():
             self._unsaved.wait(_CHECK_SECONDS)
             self._unsaved.clear()
+            self.freshness.remind()
             started = time.monotonic()
             self._save()
             self._closed.wait(20 * (time.monotonic() - started))  # at most 5% of a core
         self._save()
 
     def _save(self) -> None:
+        """The file's modification time says when the registry last confirmed it; 0 for never."""
+        confirmed = max(0.0, time.time() - self.freshness.age())  # first: entries only get newer
         with self._lock:
             position, entries, terms = self.position, tuple(self.entries.values()), self._terms
-        is_saved = position == self._saved_position and self._path.exists()
-        if position is None or is_saved or not self._path.parent.exists():
+        if position is None or not self._path.parent.exists():
             return
-        body = b"".join(encode_update(CatalogUpdate(position, entries, snapshot=True, terms=terms)))
         partial = self._path.with_suffix(".partial")
         try:
+            if position == self._saved_position and self._path.exists():
+                os.utime(self._path, (confirmed, confirmed))
+                return
+            update = CatalogUpdate(position, entries, snapshot=True, terms=terms)
+            body = b"".join(encode_update(update))
+            PRIVATE.create_file(partial)  # it holds storage locations, which engines must not see
             partial.write_bytes(hashlib.sha256(body).digest() + body)
+            os.utime(partial, (confirmed, confirmed))
             partial.replace(self._path)
             self._saved_position = position
         except OSError as error:
             log.warning("cannot save the catalog: %s", error)
-            self._path.unlink(missing_ok=True)  # an older copy could undo a revocation
+            for path in (self._path, partial):  # an older copy could undo a revocation
+                with suppress(OSError):
+                    path.unlink()

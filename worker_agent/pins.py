@@ -164,6 +164,8 @@ class Pins:
                 pinned.failures += 1
                 self._unclaimed[pinned] = None
                 self._changed.notify()
+            else:
+                pinned.failures = 0
             self.on_change(digest)
 
     def _reclaim_damaged(self) -> None:

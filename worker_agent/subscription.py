@@ -23,6 +23,7 @@ from lorafleet.wire.errors import decode_error
 from lorafleet.wire.fleet import encode_report, encode_worker
 from lorafleet.wire.manifests import decode_manifest
 from lorafleet.wire.updates import decode_update, encode_position
+from lorafleet.worker_agent.freshness import Freshness
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +62,20 @@ class _Stream:
 
 
 class Subscription:
-    def __init__(self, registries: Sequence[str], worker: Worker, subscriber: Subscriber) -> None:
+    def __init__(
+        self,
+        registries: Sequence[str],
+        worker: Worker,
+        subscriber: Subscriber,
+        freshness: Freshness | None = None,
+    ) -> None:
         #: False until the registry has either answered or proved unreachable. Until then a saved
         #: catalog must not be served: it may be out of date when a current one is moments away.
         self.is_settled = False
         self._registries = registries
         self._worker = worker
         self._subscriber = subscriber
+        self._freshness = freshness or Freshness()
         self._instance = uuid.uuid4().hex
         self._has_connected = False
         self._changed = threading.Condition()
@@ -189,6 +197,7 @@ class Subscription:
             watchdog.cancel()
             with self._changed:
                 stream.is_open, self._stream, self._channel = False, None, None
+                self._freshness.lost()
                 self._unsent, self._sent = self._sent | self._unsent, {}
                 self._changed.notify_all()
             channel.close()
@@ -207,6 +216,7 @@ class Subscription:
             elif message.HasField("hint"):
                 self._subscriber.hint(message.hint.action, message.hint.ref)
             elif message.synced == stream.pending_sync:
+                self._freshness.confirmed()
                 self._settle()
                 self._answer_syncs(None, unsent_too=False)
                 yield
@@ -230,7 +240,7 @@ class Subscription:
     def _requests(self, stream: _Stream) -> Iterator[pb.SubscribeRequest]:
         """Runs on a thread of gRPC's, which sends what it yields."""
         yield pb.SubscribeRequest(hello=self._hello())
-        sync_time, is_first = 0.0, True
+        sync_time = confirm_time = 0.0
         report_time = time.monotonic() + _HEARTBEAT_SECONDS
         while True:
             with self._changed:
@@ -239,14 +249,15 @@ class Subscription:
                     return
                 if self._subscriber.has_news():  # wait a moment, so that changes travel together
                     report_time = min(report_time, now + _REPORT_DELAY_SECONDS)
-                wants_sync = (is_first or bool(self._unsent)) and stream.pending_sync is None
+                next_sync = sync_time if self._unsent else confirm_time
                 sync_id = None
-                if wants_sync and now >= sync_time:
+                if stream.pending_sync is None and now >= next_sync:
                     stream.pending_sync = sync_id = next(self._sync_ids)
                     self._sent, self._unsent = self._unsent, {}
-                    sync_time, is_first = now + _SYNC_GAP_SECONDS, False
+                    sync_time, confirm_time = now + _SYNC_GAP_SECONDS, now + self._freshness.period
+                    self._freshness.asked()
                 elif now < report_time:
-                    due = min(report_time, sync_time) if wants_sync else report_time
+                    due = report_time if stream.pending_sync else min(report_time, next_sync)
                     self._changed.wait(due - now)
                     continue
             # A report goes before a sync, so that once `sync` returns the inventory is current too.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from lorafleet.cli.daemon import needs_extra, setting, start_logging
+from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting, start_logging
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
@@ -38,6 +38,9 @@ def agent(
     socket: Annotated[
         Path | None, setting("SOCKET", "PATH", "Serve engines on this Unix socket.")
     ] = None,
+    group: Annotated[
+        str | None, setting("GROUP", "NAME", "Let this Unix group use the socket and host tier.")
+    ] = None,
     engine_url: Annotated[
         str | None, setting("ENGINE_URL", "URL", "Where routers reach this worker's engine.")
     ] = None,
@@ -45,6 +48,11 @@ def agent(
     stall_timeout: Annotated[
         float, setting("STALL_TIMEOUT", "SECONDS", "Kill and retry a load that stalls this long.")
     ] = 60,
+    max_staleness: Annotated[
+        float | None,
+        setting("MAX_STALENESS", "SECONDS", "Refuse requests after this long cut off."),
+    ] = None,
+    drain_timeout: DrainTimeout = 25,
 ) -> None:
     """Run the agent of one GPU."""
     start_logging()
@@ -63,8 +71,12 @@ def agent(
             unpinned_memory=unpinned_memory,
             host_dir=host_dir,
             socket=socket,
+            group=group,
             engine_url=engine_url,
             max_loads=max_loads,
             stall_timeout=stall_timeout,
+            max_staleness=max_staleness,
         ) as running:
-            running.wait()
+            with suppress(KeyboardInterrupt):
+                running.wait()
+            running.drain(drain_timeout)  # a second signal cuts it short

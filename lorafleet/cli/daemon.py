@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,23 @@ from lorafleet.errors import PreconditionError
 def setting(name: str, metavar: str, help: str) -> Any:
     """These describe a deployment, so their variables do not carry the command's name."""
     return typer.Option(envvar=f"LORAFLEET_{name}", metavar=metavar, help=help)
+
+
+def _drain_seconds(seconds: float) -> float:
+    if not 0 <= seconds <= 86400:
+        raise typer.BadParameter("give seconds, from 0 to 86400")
+    return seconds
+
+
+DrainTimeout = Annotated[
+    float,
+    typer.Option(
+        envvar="LORAFLEET_DRAIN_TIMEOUT",
+        metavar="SECONDS",
+        help="After SIGTERM, how long the work under way may take.",
+        callback=_drain_seconds,
+    ),
+]
 
 
 def start_logging() -> None:

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli.daemon import needs_extra, setting, start_logging
+from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting, start_logging
 from lorafleet.client import absolute_uri
 from lorafleet.errors import PreconditionError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
@@ -42,6 +42,7 @@ def serve(
     worker_grace: Annotated[
         str, setting("WORKER_GRACE", "AGE", "The silence after which a worker's copies move.")
     ] = f"{DEFAULT_GRACE_SECONDS}s",
+    drain_timeout: DrainTimeout = 25,
 ) -> None:
     """Run the registry."""
     retention = _parse_age(event_retention, "--event-retention") if event_retention else None
@@ -55,7 +56,13 @@ def serve(
         store_uri = absolute_uri(store or folder / "store")
         allowed = [absolute_uri(source) for source in allow_source or ()]
         service = serving(
-            listen, url, store_uri, allowed, event_retention=retention, worker_grace=grace
+            listen,
+            url,
+            store_uri,
+            allowed,
+            event_retention=retention,
+            worker_grace=grace,
+            grace=drain_timeout,
         )
         asyncio.run(_until_signalled(service))
 

@@ -6,10 +6,11 @@
 import fcntl
 import os
 import socket
+import struct
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 _BLOCK = 1 << 20
 
@@ -22,16 +23,40 @@ class Proxy:
         self.stalled = set()
         #: While true, each request's connection is closed unanswered.
         self.is_down = False
-        #: If set, each new connection carries about this many bytes a second.
+        #: If set, each connection carries about this many bytes a second.
         self.rate = None
+        #: If set, each connection is reset once it has carried this many bytes back.
+        self.reset_after = None
+        #: Called with the head of each request. What it returns, if anything, is the answer.
+        self.on_request = lambda head: None
+        self._is_silent = False
+        self._connections = set()
         self._upstream_port = upstream_port
         self._delay = delay
         self._is_closed = False
         self._listener = socket.create_server(("127.0.0.1", port), backlog=512)
-        self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.endpoint = f"http://127.0.0.1:{self.port}"
 
     def gets(self, part):
         return sum(line.startswith("GET") and part in line for line in list(self.requests))
+
+    @contextmanager
+    def silence(self, *, for_good):
+        """Connections drop all that is sent, and stay open. After the block, new ones work.
+
+        The silent ones are then closed, unless they are to stay silent for good.
+        """
+        self._is_silent = True
+        for connection in list(self._connections):
+            connection.is_silent = True
+        try:
+            yield
+        finally:
+            self._is_silent = False
+            for connection in list(self._connections):
+                if connection.is_silent and not for_good:
+                    _hang_up(connection.client)
 
     def serve(self):
         with suppress(OSError):
@@ -47,47 +72,86 @@ class Proxy:
         self._is_closed = True
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        _hang_up(*(connection.client for connection in list(self._connections)))
 
     def _connect(self, client):
-        with client, socket.create_connection(("127.0.0.1", self._upstream_port)) as server:
+        upstream = ("127.0.0.1", self._upstream_port)
+        with suppress(OSError), client, socket.create_connection(upstream) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            replies = threading.Thread(
-                target=_splice, args=(server, client, self.rate), daemon=True
-            )
+            connection = _Connection(client, server)
+            self._connections.add(connection)
+            connection.is_silent |= self._is_silent
+            replies = threading.Thread(target=self._splice, args=(connection,), daemon=True)
             replies.start()
             with suppress(OSError):
-                self._forward_requests(client, server)
-            _hang_up(client, server)
+                self._forward_requests(connection)
+            self._connections.discard(connection)
+            _hang_up(server, *([] if connection.is_reset else [client]))
             replies.join()
 
-    def _forward_requests(self, client, server):
-        while data := client.recv(_BLOCK):
+    def _forward_requests(self, connection):
+        while data := connection.client.recv(_BLOCK):
             if data.startswith((b"GET ", b"HEAD ")):
                 line = data.partition(b"\r\n")[0].decode()
                 self.requests.append(line)
                 while any(part in line for part in list(self.stalled)) and not self._is_closed:
                     time.sleep(0.01)
                 time.sleep(self._delay)
+                if answer := self.on_request(data.decode()):
+                    connection.client.sendall(answer)
+                    return
             if self.is_down or self._is_closed:
                 return
-            server.sendall(data)
+            if not connection.is_silent:
+                connection.server.sendall(data)
+
+    def _splice(self, connection):
+        """The kernel moves the bytes, so that the proxy takes little CPU from what is measured."""
+        source, target = connection.server.fileno(), connection.client.fileno()
+        pipe_out, pipe_in = os.pipe()
+        with suppress(OSError):
+            fcntl.fcntl(pipe_in, fcntl.F_SETPIPE_SZ, _BLOCK)
+        carried = 0
+        with suppress(OSError):
+            while count := os.splice(source, pipe_in, (self.rate or 20 * _BLOCK) // 20):
+                if rate := self.rate:
+                    time.sleep(count / rate)
+                if limit := self.reset_after:
+                    count = min(count, max(0, limit - carried))
+                    carried += count
+                while count and connection.is_silent:
+                    count -= len(os.read(pipe_out, count))
+                while count:
+                    count -= os.splice(pipe_out, target, count)
+                if limit and carried >= limit:
+                    connection.reset()
+                    break
+        os.close(pipe_out)
+        os.close(pipe_in)
+        if not (connection.is_silent or connection.is_reset):
+            _hang_up(connection.server, connection.client)
 
 
-def _splice(source, target, rate):
-    """The kernel moves the bytes, so that the proxy takes little CPU from what is measured."""
-    pipe_out, pipe_in = os.pipe()
-    with suppress(OSError):
-        fcntl.fcntl(pipe_in, fcntl.F_SETPIPE_SZ, _BLOCK)
-    with suppress(OSError):
-        while count := os.splice(source.fileno(), pipe_in, rate // 20 if rate else _BLOCK):
-            if rate:
-                time.sleep(count / rate)
-            while count:
-                count -= os.splice(pipe_out, target.fileno(), count)
-    os.close(pipe_out)
-    os.close(pipe_in)
-    _hang_up(source, target)
+class _Connection:
+    def __init__(self, client, server):
+        self.client = client
+        self.server = server
+        self.is_silent = False
+        self.is_reset = False
+
+    def reset(self):
+        """Wake the thread that reads the client, whose `close` then sends a reset."""
+        self.is_reset = True
+        self.client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.client.shutdown(socket.SHUT_RD)
+
+
+def s3_refusal(status, code):
+    """An answer for `on_request`."""
+    body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    head = f"HTTP/1.1 {status} {code}\r\nContent-Type: application/xml\r\nConnection: close"
+    return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
 def _hang_up(*connections):

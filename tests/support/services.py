@@ -146,6 +146,21 @@ class S3Server:
             return False
 
 
+class LocalMinio(S3Server):
+    """One that runs from a local program, so that a test can crash it."""
+
+    def __init__(self, program: str, folder: Path) -> None:
+        super().__init__("minio", free_port())
+        self._program = program
+        self._folder = folder
+
+    def start(self) -> None:
+        command = [self._program, "server", "data", "--certs-dir", "certs"]
+        command += ["--address", f"127.0.0.1:{self.port}"]
+        self.process = Process(command, self._folder / "log", _MINIO_SETTINGS, cwd=self._folder)
+        self.process.wait_until(self.is_ready)
+
+
 def postgres_server() -> AbstractContextManager[PostgresServer]:
     if _docker_runs():
         return _postgres_container()
@@ -154,10 +169,16 @@ def postgres_server() -> AbstractContextManager[PostgresServer]:
     raise MissingServiceError("needs Postgres: start a Docker engine, or put initdb on PATH")
 
 
-def local_postgres() -> AbstractContextManager[LocalPostgres]:
+def local_postgres(parent: Path | None = None) -> AbstractContextManager[LocalPostgres]:
     if programs := _postgres_programs():
-        return _local_postgres(programs)
+        return _local_postgres(programs, parent)
     raise MissingServiceError("needs Postgres's own programs: put initdb on PATH")
+
+
+def local_minio() -> AbstractContextManager[LocalMinio]:
+    if minio := shutil.which("minio"):
+        return _local_minio(minio)
+    raise MissingServiceError("needs MinIO's own program: put minio on PATH")
 
 
 def pgbouncer(postgres: PostgresServer) -> AbstractContextManager[PostgresServer]:
@@ -256,8 +277,8 @@ def _unprivileged(folder: str) -> list[str]:
 
 
 @contextmanager
-def _local_postgres(programs: Path) -> Iterator[LocalPostgres]:
-    with tempfile.TemporaryDirectory(prefix="lorafleet-postgres-") as folder:
+def _local_postgres(programs: Path, parent: Path | None = None) -> Iterator[LocalPostgres]:
+    with tempfile.TemporaryDirectory(prefix="lorafleet-postgres-", dir=parent) as folder:
         Path(folder, "password").write_text(SECRET_KEY)
         prefix = _unprivileged(folder)
         initdb = [programs / "initdb", "data", "--username=lorafleet", "--pwfile=password"]
@@ -302,17 +323,14 @@ server_login_retry = 1
 
 
 @contextmanager
-def _local_minio(minio: str) -> Iterator[S3Server]:
-    server = S3Server("minio", free_port())
+def _local_minio(minio: str) -> Iterator[LocalMinio]:
     with tempfile.TemporaryDirectory(prefix="lorafleet-minio-") as folder:
-        command = [minio, "server", "data", "--certs-dir", "certs"]
-        command += ["--address", f"127.0.0.1:{server.port}"]
-        with Process(command, Path(folder, "log"), _MINIO_SETTINGS, cwd=folder) as process:
-            try:
-                process.wait_until(server.is_ready)
-                yield server
-            finally:
-                process.kill()  # a clean stop waits for open connections
+        server = LocalMinio(minio, Path(folder))
+        try:
+            server.start()
+            yield server
+        finally:
+            server.process.kill()  # a clean stop waits for open connections
 
 
 @contextmanager
