@@ -70,12 +70,9 @@ class Database:
         else:
             parsed = parsed.set(query={**_TIMEOUTS, **parsed.query})
             self._engine = sa.create_engine(parsed, **options)
-<<<<<<< Updated upstream
             sa.event.listen(self._engine, "connect", self._configure_postgres, insert=True)
-=======
             sa.event.listen(self._engine, "do_connect", _connect_impatiently)
             sa.event.listen(self._engine, "checkout", self._set_patience)
->>>>>>> Stashed changes
             self._glancer = self._engine.execution_options(isolation_level="AUTOCOMMIT")
             self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
             self._writer = self._engine.execution_options(
@@ -114,7 +111,6 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-<<<<<<< Updated upstream
     def _configure_postgres(self, connection: psycopg.Connection[Any], _record: object) -> None:
         # A pooler gives itself away by making up the process id that it tells its clients.
         real_id = connection.execute("SELECT pg_backend_pid()").fetchone()
@@ -122,10 +118,9 @@ class Database:
         self.is_pooled = real_id != (connection.info.backend_pid,)
         if self.is_pooled:
             connection.prepare_threshold = None  # a prepared statement belongs to a session
-=======
+
     def _set_patience(self, connection: ImpatientConnection, *_: object) -> None:
         connection.is_patient = self.schema_revision is None
->>>>>>> Stashed changes
 
     def _select_checked(self, connection: sa.Connection, columns: list[str]) -> list[Any]:
         listed = ", ".join(["version_num", "1" if self.is_sqlite else _IS_WHOLE, *columns])
