@@ -127,7 +127,7 @@ def _count_statements(
 ) -> None:
     """By Postgres's own log: a window with changes, less a window of only heartbeats and polls."""
 
-    def window(made: int) -> tuple[int, int, float]:
+    def window(made: int) -> tuple[int, float]:
         offset, started = len(postgres.process.log), time.monotonic()
         for turn in range(1, made + 1):
             changes.make(client)
@@ -135,19 +135,16 @@ def _count_statements(
             time.sleep(max(0, started + _WINDOW_SECONDS * turn / made - time.monotonic()))
         time.sleep(max(0, started + _WINDOW_SECONDS - time.monotonic()))
         log, seconds = postgres.process.log[offset:], time.monotonic() - started
-        statements = re.findall(r"LOG:  (?:statement|execute [^:]*): (.*)", log)
-        # One row for each agent's heartbeat would drown the count, whichever window it fell in.
-        beats = sum(statement.startswith("UPDATE workers") for statement in statements)
-        return len(statements) - beats, beats, seconds
+        return len(re.findall("LOG:  (?:statement:|execute )", log)), seconds
 
     with psycopg.connect(postgres.url(), autocommit=True) as admin:
         admin.execute("ALTER SYSTEM SET log_statement = 'all'")
         admin.execute("SELECT pg_reload_conf()")
         before = _cpu(replica)
-        idle, beats, idle_seconds = window(0)
+        idle, idle_seconds = window(0)
         figures.idle_cpu = (_cpu(replica) - before) / idle_seconds
-        figures.idle_statements = (idle + beats) / idle_seconds
-        busy, _, seconds = window(20)
+        figures.idle_statements = idle / idle_seconds
+        busy, seconds = window(20)
         figures.statements_per_change = (busy - idle * seconds / idle_seconds) / 20
         admin.execute("ALTER SYSTEM RESET log_statement")
         admin.execute("SELECT pg_reload_conf()")

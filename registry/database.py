@@ -1,5 +1,6 @@
 """Transactions that behave alike on Postgres and SQLite."""
 
+import json
 import sqlite3
 import uuid
 from collections.abc import Iterator
@@ -146,9 +147,33 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]
         connection.execute(_upsert_into(table, connection.dialect.name), rows)
 
 
+def upsert_many(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    """`upsert` in one statement, for whole rows of text, numbers and times, with distinct keys.
+
+    The driver gives up the interpreter's lock for each row that it sends, and getting that back
+    from a busy event loop takes milliseconds. So Postgres gets the rows as one JSON value.
+    """
+    if connection.dialect.name == "sqlite":
+        upsert(connection, table, rows)
+    elif rows:
+        connection.execute(_upsert_from_json(table), {"rows": json.dumps(rows, default=str)})
+
+
 @cache
 def _upsert_into(table: sa.Table, dialect: str) -> sa.Insert:
-    insert = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return _replacing(sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table))
+
+
+@cache
+def _upsert_from_json(table: sa.Table) -> sa.Insert:
+    records = sa.text(f"json_populate_recordset(NULL::{table.name}, CAST(:rows AS json))")
+    names = table.c.keys()
+    rows: sa.Select[Any] = sa.select(*map(sa.column, names)).select_from(records)
+    return _replacing(postgresql.insert(table).from_select(names, rows))
+
+
+def _replacing(insert: sqlite.Insert | postgresql.Insert) -> sa.Insert:
+    table = insert.table
     others = {c.name: insert.excluded[c.name] for c in table.columns if not c.primary_key}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
 

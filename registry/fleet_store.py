@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from lorafleet.errors import ConflictError, LorafleetError, UnavailableError
 from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
-from lorafleet.registry.database import Database, upsert
+from lorafleet.registry.database import Database, upsert_many
 from lorafleet.registry.tables import inventory, worker_marks, workers
 
 #: An agent reports every 5 s. After this much silence its inventory is unknown.
@@ -21,15 +21,10 @@ _NAMES = sa.bindparam("names", expanding=True, type_=sa.Text)
 _LOCK_WORKERS = (
     sa.select(workers).where(workers.c.name.in_(_NAMES)).order_by("name").with_for_update()
 )
-_UPDATE_WORKER = sa.update(workers).filter_by(name=sa.bindparam("whose"))
-_STAMP_INVENTORY = (
-    sa.update(workers)
-    .where(workers.c.name.in_(_NAMES))
-    .values(inventory_time=sa.bindparam("now", type_=workers.c.inventory_time.type))
-)
 _CLEAR_INVENTORY = sa.delete(inventory).where(inventory.c.worker.in_(_NAMES))
-_REMOVE_ENTRY = sa.delete(inventory).filter_by(
-    worker=sa.bindparam("whose"), name=sa.bindparam("gone"), version=sa.bindparam("number")
+_REMOVE_ENTRIES = sa.delete(inventory).where(
+    inventory.c.worker.in_(_NAMES),
+    sa.tuple_(*inventory.primary_key).in_(sa.bindparam("keys", expanding=True)),
 )
 
 
@@ -65,9 +60,9 @@ class FleetStore:
             refusals = [_refusal(item, holders.get(item.worker.name)) for item in batch]
             accepted = [item for item, refusal in zip(batch, refusals, strict=True) if not refusal]
             accepted.sort(key=lambda item: item.worker.name)  # the order in which replicas lock
-            _join(connection, [item for item in accepted if item.seen is None], now)
-            _renew(connection, [item for item in accepted if item.seen is not None], now)
-            _apply(connection, accepted, now)
+            rows = [_worker_row(item, holders.get(item.worker.name), now) for item in accepted]
+            upsert_many(connection, workers, rows)
+            _update_inventory(connection, accepted)
         return [refusal or now for refusal in refusals]
 
     def workers(
@@ -117,47 +112,32 @@ def _refusal(item: CheckIn, holder: sa.Row[Any] | None) -> LorafleetError | None
     return None
 
 
-def _join(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
-    """Make each stream the one that speaks for its worker, and clear the worker's inventory."""
-    if not items:
-        return
-    rows = [_row(item.worker) | _usage(item, now) | {"instance": item.instance} for item in items]
-    names = workers.c.keys()  # a `Worker` also has fields that are worked out on reading
-    upsert(connection, workers, [{name: row.get(name) for name in names} for row in rows])
-    connection.execute(_CLEAR_INVENTORY, {"names": [item.worker.name for item in items]})
-
-
-def _renew(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
-    if items:
-        rows = [_usage(item, now) | {"whose": item.worker.name} for item in items]
-        connection.execute(_UPDATE_WORKER, rows)
-
-
-def _usage(item: CheckIn, now: datetime) -> dict[str, Any]:
-    return {
+def _worker_row(item: CheckIn, holder: sa.Row[Any] | None, now: datetime) -> dict[str, Any]:
+    is_as_before = item.seen and not item.report.changed and not item.report.removed
+    row = _row(item.worker) | {
         "device_used_bytes": item.report.device_used_bytes,
         "host_used_bytes": item.report.host_used_bytes,
+        "instance": item.instance,
         "stream_id": None if item.has_left else item.stream_id,
         "last_seen_time": item.seen if item.has_left else now,
+        "inventory_time": holder.inventory_time if holder and is_as_before else now,
     }
+    return {column.name: row[column.name] for column in workers.c}  # some fields are not stored
 
 
-def _apply(connection: sa.Connection, items: Sequence[CheckIn], now: datetime) -> None:
-    if names := [item.worker.name for item in items if item.report.changed or item.report.removed]:
-        connection.execute(_STAMP_INVENTORY, {"names": names, "now": now})
-    removed = [
-        {"whose": item.worker.name, "gone": name, "number": number}
-        for item in items
-        for name, number in item.report.removed
-    ]
-    if removed:
-        connection.execute(_REMOVE_ENTRY, removed)
-    changed = [
-        _row(entry) | {"worker": item.worker.name}
+def _update_inventory(connection: sa.Connection, items: Sequence[CheckIn]) -> None:
+    if joined := [item.worker.name for item in items if item.seen is None]:
+        connection.execute(_CLEAR_INVENTORY, {"names": joined})
+    removed = [(item.worker.name, *key) for item in items for key in item.report.removed]
+    for start in range(0, len(removed), _BATCH):
+        keys = removed[start : start + _BATCH]
+        connection.execute(_REMOVE_ENTRIES, {"names": list({key[0] for key in keys}), "keys": keys})
+    changed = {
+        (item.worker.name, entry.name, entry.version): _row(entry) | {"worker": item.worker.name}
         for item in items
         for entry in item.report.changed
-    ]
-    upsert(connection, inventory, changed)
+    }
+    upsert_many(connection, inventory, list(changed.values()))
 
 
 def _row(value: Worker | InventoryEntry) -> dict[str, Any]:
