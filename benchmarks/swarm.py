@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, Self
 
 import grpc
@@ -73,6 +75,7 @@ class Swarm:
 
 def _make_room() -> None:
     """Quieten what costs one agent nothing, but swamps a process with hundreds of threads."""
+    os.nice(10)  # or thousands of threads here would leave the server's one no share of the cores
     sys.setswitchinterval(0.5)  # each thread that waits for the interpreter wakes this often
     grpc._common.MAXIMUM_WAIT_TIMEOUT = 60  # each blocked call wakes this often, to see signals
 
@@ -90,7 +93,14 @@ def start_agents(addresses: Sequence[str], numbers: range) -> None:
             agent.hold(versions[index % len(versions)])
     for agent in others:
         agent.__enter__()
-    wait_until(lambda: all(agent.subscription.is_settled for agent in _members), timeout=300)
+    for agent in _members:
+        wait_until(partial(_is_connected, agent), timeout=300)
+
+
+def _is_connected(agent: LightAgent) -> bool:
+    answers: SimpleQueue[Exception | None] = SimpleQueue()
+    agent.subscription.sync(answers.put)
+    return answers.get() is None
 
 
 class _Listener:
