@@ -56,6 +56,9 @@ class Worker:
     base_shapes: str = ""
     #: It is draining, and keeps no placed copy any more. Only then do routers leave it out.
     drained: bool = False
+    #: The parts of `device_used_bytes` that pins hold, and that only requests do. The rest is idle.
+    device_pinned_bytes: int = 0
+    device_leased_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +92,8 @@ class Report:
     changed: tuple[InventoryEntry, ...] = ()
     #: By name and version number.
     removed: tuple[tuple[str, int], ...] = ()
+    device_pinned_bytes: int = 0
+    device_leased_bytes: int = 0
 
 
 def check_engine_url(url: str) -> str:

@@ -116,6 +116,8 @@ def _worker_row(item: CheckIn, holder: sa.Row[Any] | None, now: datetime) -> dic
     is_as_before = item.seen and not item.report.changed and not item.report.removed
     row = _row(item.worker) | {
         "device_used_bytes": item.report.device_used_bytes,
+        "device_pinned_bytes": item.report.device_pinned_bytes,
+        "device_leased_bytes": item.report.device_leased_bytes,
         "host_used_bytes": item.report.host_used_bytes,
         "instance": item.instance,
         "stream_id": None if item.has_left else item.stream_id,

@@ -210,6 +210,8 @@ workers = sa.Table(
     sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
     sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
     sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
+    sa.Column("device_pinned_bytes", sa.BigInteger, nullable=False),
+    sa.Column("device_leased_bytes", sa.BigInteger, nullable=False),
     sa.Column("host_used_bytes", sa.BigInteger, nullable=False),
     sa.Column("instance", sa.Text, nullable=False),
     sa.Column("stream_id", sa.Text),  # null once the stream has ended

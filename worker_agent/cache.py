@@ -202,6 +202,10 @@ class Cache:
         with self._lock:
             return Footprint(self._policy.host.used, self._policy.device.used)
 
+    def device_holds(self) -> tuple[int, int]:
+        with self._lock:
+            return self._policy.device_holds()
+
     def close(self) -> None:
         """Fail those who wait, and stop all work. The host tier's files stay for the next run."""
         self._loads.close()

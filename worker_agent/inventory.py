@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from lorafleet.errors import ModelMismatchError
@@ -43,7 +44,7 @@ class Inventory:
         with self._reporting:
             report = self._changes()
             entries = tuple(entry for known in self._reported.values() for entry in known.values())
-        return Report(report.device_used_bytes, report.host_used_bytes, entries)
+        return replace(report, changed=entries, removed=())
 
     def _changes(self) -> Report:
         with self._stale_lock:
@@ -60,8 +61,8 @@ class Inventory:
             removed += before.keys() - now.keys()
             if now:
                 self._reported[digest] = now
-        used = self._cache.usage()
-        return Report(used.device, used.host, tuple(changed.values()), tuple(removed))
+        used, holds = self._cache.usage(), self._cache.device_holds()
+        return Report(used.device, used.host, tuple(changed.values()), tuple(removed), *holds)
 
     def _mark(self, digest: str) -> None:
         with self._stale_lock:

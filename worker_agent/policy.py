@@ -152,6 +152,12 @@ class CachePolicy:
         unpinned = (size for digest, size in wanted.items() if digest not in self._pins)
         return sum(unpinned, self.pinned + leaving).fits_in(self.budget)
 
+    def device_holds(self) -> tuple[int, int]:
+        """The device's bytes that pins hold, and those that only requests and rollouts do."""
+        device = self.device
+        pinned = sum(device.size(key) or 0 for key in self._pins if not device.is_idle(key))
+        return pinned, device.held - pinned
+
     def is_pinned(self, digest: str) -> bool:
         return digest in self._pins
 

@@ -174,10 +174,16 @@ class Report(_message.Message):
     HOST_USED_BYTES_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
+    DEVICE_PINNED_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICE_LEASED_BYTES_FIELD_NUMBER: _builtins.int
     device_used_bytes: _builtins.int
     """What the device tier holds."""
     host_used_bytes: _builtins.int
     """What the host tier holds, with the room reserved for loads."""
+    device_pinned_bytes: _builtins.int
+    """The part of `device_used_bytes` that pins hold."""
+    device_leased_bytes: _builtins.int
+    """The part of `device_used_bytes` that only leases and rollouts hold."""
     @_builtins.property
     def changed(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.InventoryEntry]:
         """New and changed entries."""
@@ -193,10 +199,12 @@ class Report(_message.Message):
         host_used_bytes: _builtins.int = ...,
         changed: _abc.Iterable[_fleet_pb2.InventoryEntry] | None = ...,
         removed: _abc.Iterable[_fleet_pb2.InventoryEntry] | None = ...,
+        device_pinned_bytes: _builtins.int = ...,
+        device_leased_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "device_used_bytes", b"device_used_bytes", "host_used_bytes", b"host_used_bytes", "removed", b"removed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "device_leased_bytes", b"device_leased_bytes", "device_pinned_bytes", b"device_pinned_bytes", "device_used_bytes", b"device_used_bytes", "host_used_bytes", b"host_used_bytes", "removed", b"removed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

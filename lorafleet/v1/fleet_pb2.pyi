@@ -182,6 +182,8 @@ class Worker(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     BASE_SHAPES_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    DEVICE_PINNED_BYTES_FIELD_NUMBER: _builtins.int
+    DEVICE_LEASED_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the fleet."""
     pool: _builtins.str
@@ -214,6 +216,10 @@ class Worker(_message.Message):
     """
     drained: _builtins.bool
     """Whether it is draining and keeps no placed copy any more. Only then do routers leave it out."""
+    device_pinned_bytes: _builtins.int
+    """The part of `device_used_bytes` that pins hold."""
+    device_leased_bytes: _builtins.int
+    """The part of `device_used_bytes` that only leases and rollouts hold. The rest is idle."""
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last heard from."""
@@ -237,10 +243,12 @@ class Worker(_message.Message):
         lost: _builtins.bool = ...,
         base_shapes: _builtins.str = ...,
         drained: _builtins.bool = ...,
+        device_pinned_bytes: _builtins.int = ...,
+        device_leased_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "last_seen_time", b"last_seen_time", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_used_bytes", b"device_used_bytes", "drained", b"drained", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_leased_bytes", b"device_leased_bytes", "device_pinned_bytes", b"device_pinned_bytes", "device_used_bytes", b"device_used_bytes", "drained", b"drained", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__unpinned_bytes: _TypeAlias = _typing.Literal["unpinned_bytes"]  # noqa: Y015
     _WhichOneofArgType__unpinned_bytes: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes"]  # noqa: Y015

@@ -20,6 +20,8 @@ def encode_worker(worker: Worker) -> pb.Worker:
         device_budget_bytes=worker.device_budget_bytes,
         host_budget_bytes=worker.host_budget_bytes,
         device_used_bytes=worker.device_used_bytes,
+        device_pinned_bytes=worker.device_pinned_bytes,
+        device_leased_bytes=worker.device_leased_bytes,
         host_used_bytes=worker.host_used_bytes,
         connected=worker.connected,
         last_seen_time=encode_time(worker.last_seen_time) if worker.last_seen_time else None,
@@ -42,6 +44,8 @@ def decode_worker(message: pb.Worker) -> Worker:
         device_budget_bytes=message.device_budget_bytes,
         host_budget_bytes=message.host_budget_bytes,
         device_used_bytes=message.device_used_bytes,
+        device_pinned_bytes=message.device_pinned_bytes,
+        device_leased_bytes=message.device_leased_bytes,
         host_used_bytes=message.host_used_bytes,
         connected=message.connected,
         last_seen_time=decode_time(message.last_seen_time) if seen else None,
@@ -94,6 +98,8 @@ def decode_inventory_entry(message: pb.InventoryEntry) -> InventoryEntry:
 def encode_report(report: Report) -> agent_stream_pb2.Report:
     return agent_stream_pb2.Report(
         device_used_bytes=report.device_used_bytes,
+        device_pinned_bytes=report.device_pinned_bytes,
+        device_leased_bytes=report.device_leased_bytes,
         host_used_bytes=report.host_used_bytes,
         changed=map(encode_inventory_entry, report.changed),
         removed=(pb.InventoryEntry(name=name, version=number) for name, number in report.removed),
@@ -103,6 +109,8 @@ def encode_report(report: Report) -> agent_stream_pb2.Report:
 def decode_report(message: agent_stream_pb2.Report) -> Report:
     return Report(
         device_used_bytes=message.device_used_bytes,
+        device_pinned_bytes=message.device_pinned_bytes,
+        device_leased_bytes=message.device_leased_bytes,
         host_used_bytes=message.host_used_bytes,
         changed=tuple(map(decode_inventory_entry, message.changed)),
         removed=tuple((entry.name, entry.version) for entry in message.removed),

@@ -199,6 +199,8 @@ def _create_fleet() -> None:
         sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("device_used_bytes", sa.BigInteger, nullable=False),
+        sa.Column("device_pinned_bytes", sa.BigInteger, nullable=False),
+        sa.Column("device_leased_bytes", sa.BigInteger, nullable=False),
         sa.Column("host_used_bytes", sa.BigInteger, nullable=False),
         sa.Column("instance", sa.Text, nullable=False),
         sa.Column("stream_id", sa.Text),

@@ -22,6 +22,21 @@ def test_least_recently_used_goes_first_and_leaves_its_host_copy(start_agent, pu
     assert tiers(agent) == {"a": "host", "c": "device", "d": "device"}
 
 
+def test_worker_reports_its_pinned_and_leased_bytes_apart(start_agent, publish, client):
+    pinned, leased, idle = publish("a", rank=2), publish("b", rank=4), publish("c", rank=8)
+    agent = start_agent()
+    client.pin("a")
+
+    def reported():
+        [worker] = client.workers()
+        return worker.device_pinned_bytes, worker.device_leased_bytes, worker.device_used_bytes
+
+    use(agent, "c")
+    with agent.acquire("a"), agent.acquire("b"):
+        total = pinned.device_bytes + leased.device_bytes + idle.device_bytes
+        wait_until(lambda: reported() == (pinned.device_bytes, leased.device_bytes, total))
+
+
 def test_promotion_from_the_host_tier_downloads_nothing(start_agent, publish_s3, proxy):
     first, _ = publish_s3("a"), publish_s3("b")
     agent = start_agent(device_memory=slots(1, first), host_memory=slots(2, first))
