@@ -48,6 +48,12 @@ class AlreadyExistsError(LorafleetError):
     code = reason = "ALREADY_EXISTS"
 
 
+class UnauthenticatedError(LorafleetError):
+    """The registry needs a token, and got none, or one that is unknown, expired or revoked."""
+
+    code = reason = "UNAUTHENTICATED"
+
+
 class AccessDeniedError(LorafleetError):
     """Storage, or the registry's own rules, refused access."""
 
@@ -110,6 +116,13 @@ class NoRoomError(LorafleetError):
 
     code = "RESOURCE_EXHAUSTED"
     reason = "NO_ROOM"
+
+
+class BusyError(LorafleetError):
+    """A registry has as many registrations or streams as it takes. A retry may work."""
+
+    code = "RESOURCE_EXHAUSTED"
+    reason = "BUSY"
 
 
 class UnavailableError(LorafleetError):

@@ -9,11 +9,13 @@ from lorafleet.catalog import Event
 from lorafleet.errors import LogGapError, UnavailableError
 from lorafleet.licensing import Licensing
 from lorafleet.registry import catalog_rows, event_log, receipts
+from lorafleet.registry.access.token_store import TOKEN_KINDS, load_tokens
 from lorafleet.registry.database import Database
 from lorafleet.registry.event_log import LoggedEvent
 from lorafleet.registry.license_store import TERMS_KINDS, load_licensing
 from lorafleet.registry.tables import log_head
 from lorafleet.resolving import CatalogEntry, LogPosition
+from lorafleet.tokens import Token
 
 _TRIM_BATCH = 5000
 
@@ -26,6 +28,8 @@ class Changes:
     entries: dict[str, CatalogEntry]
     #: None if the events left it alone.
     licensing: Licensing | None
+    #: Every token, by the hash of its secret. None if the events left them alone.
+    tokens: dict[str, Token] | None
     #: `entries` is the whole catalog, and `events` is the end of the log.
     whole: bool
 
@@ -66,12 +70,18 @@ class EventStore:
                     raise UnavailableError("the registry's database was just restored; try again")
                 events = event_log.newest(connection, most)
                 entries = catalog_rows.load_entries(connection, None)
-                return Changes(events, entries, load_licensing(connection), whole=True)
+                terms, tokens = load_licensing(connection), load_tokens(connection)
+                return Changes(events, entries, terms, tokens, whole=True)
             names = {logged.event.name for logged in events}
             entries = catalog_rows.load_entries(connection, names) if names else {}
-            changed = any(logged.event.kind in TERMS_KINDS for logged in events)
-            licensing = load_licensing(connection) if changed else None
-            return Changes(events, entries, licensing, whole=False)
+            kinds = {logged.event.kind for logged in events}
+            return Changes(
+                events,
+                entries,
+                load_licensing(connection) if kinds & TERMS_KINDS else None,
+                load_tokens(connection) if kinds & TOKEN_KINDS else None,
+                whole=False,
+            )
 
     def trim(self, before: datetime) -> int:
         """Delete one batch of the events from before a time. Returns how many."""

@@ -17,6 +17,7 @@ from lorafleet.registry.event_log import LoggedEvent
 from lorafleet.registry.event_store import Changes, EventStore
 from lorafleet.registry.license_store import TERMS_KINDS
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
+from lorafleet.tokens import Token
 
 #: How far back a follower may be and still get changes, rather than a snapshot.
 REMEMBERED_EVENTS = 10_000
@@ -37,11 +38,14 @@ class Feed:
     def __init__(self, store: EventStore, remembered: int = REMEMBERED_EVENTS) -> None:
         self.catalog: dict[str, CatalogEntry] = {}
         self.licensing = Licensing()
+        #: By the hash of the secret.
+        self.tokens: dict[str, Token] = {}
         self.position = LogPosition()
         self._store = store
         self._remembered = remembered
         self._recent: deque[LoggedEvent] = deque(maxlen=remembered)
         self._moved = asyncio.Event()
+        self._tokens_changed = asyncio.Event()
         # A thread of its own, since the shared ones may all be waiting for the log's lock.
         self._thread = ThreadPoolExecutor(1, "lorafleet-feed")
         self._reading: asyncio.Task[None] | None = None
@@ -91,6 +95,12 @@ class Feed:
     async def moved_from(self, position: LogPosition) -> None:
         while self.position == position:
             await self._moved.wait()
+
+    async def tokens_changed(self, timeout: float) -> None:
+        """Apart from `moved_from`, so that other writes do not wake every stream twice."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._tokens_changed.wait()
 
     def update_from(self, position: LogPosition | None, pool: str) -> CatalogUpdate:
         """What a follower at this position lacks. One that is off our log gets a snapshot."""
@@ -154,6 +164,10 @@ class Feed:
                 self.catalog.pop(name, None)
             self.catalog.update(changes.entries)
         self.licensing = changes.licensing or self.licensing
+        if changes.tokens is not None:
+            self.tokens = changes.tokens
+            self._tokens_changed.set()
+            self._tokens_changed = asyncio.Event()
         self._recent.extend(changes.events)
         position = self._recent[-1].position if self._recent else LogPosition()
         if position != self.position:

@@ -19,6 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from lorafleet.errors import PreconditionError, UnavailableError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
 from lorafleet.registry import schema
+from lorafleet.registry.access.gatekeeper import Gatekeeper
 from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.content_store import ContentStore
@@ -82,6 +83,7 @@ async def serving(
         feed = Feed(events)
         stack.callback(feed.close)
         await feed.refresh()
+        gatekeeper = Gatekeeper(feed, enabled=False)
         roster = await stack.enter_async_context(Roster(fleet))
         registrar = Registrar(catalog, store, rules)
         stack.callback(registrar.close)
@@ -108,6 +110,7 @@ async def serving(
         stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         stack.push_async_callback(calls.drain, server, grace)
         log.info("serving on %s, with the catalog in %s", address, database.description)
+        log.info("authentication is %s", "on" if gatekeeper.is_enabled else "off")
         reach = (
             "; only workers that see that folder can load from it" if store.root.is_local else ""
         )

@@ -196,6 +196,19 @@ base_licenses = sa.Table(
     sa.Column("license", sa.Text, nullable=False),
 )
 
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("name", _Key, primary_key=True),
+    sa.Column("sha256", sa.Text, nullable=False),  # of the secret
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("prefix", sa.Text, nullable=False),
+    sa.Column("pool", sa.Text, nullable=False),
+    sa.Column("create_time", UtcTime, nullable=False),
+    sa.Column("expire_time", UtcTime),
+    sa.Column("revoke_time", UtcTime),
+)
+
 # Workers and inventory are soft state: agents report them again, and they stay out of the log.
 workers = sa.Table(
     "workers",

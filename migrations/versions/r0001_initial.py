@@ -15,6 +15,7 @@ def upgrade() -> None:
     _create_catalog()
     _create_store()
     _create_licensing()
+    _create_tokens()
     _create_fleet()
     _create_placement()
 
@@ -183,6 +184,21 @@ def _create_licensing() -> None:
         sa.Column("base_model", sa.Text),
         sa.Column("license", sa.Text, nullable=False),
         sa.PrimaryKeyConstraint("base_model", name="base_licenses_pk"),
+    )
+
+
+def _create_tokens() -> None:
+    op.create_table(
+        "tokens",
+        sa.Column("name", Key),
+        sa.Column("sha256", sa.Text, nullable=False),
+        sa.Column("role", sa.Text, nullable=False),
+        sa.Column("prefix", sa.Text, nullable=False),
+        sa.Column("pool", sa.Text, nullable=False),
+        sa.Column("create_time", Time, nullable=False),
+        sa.Column("expire_time", Time),
+        sa.Column("revoke_time", Time),
+        sa.PrimaryKeyConstraint("name", name="tokens_pk"),
     )
 
 

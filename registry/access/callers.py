@@ -1,0 +1,39 @@
+"""Who a call comes from, and how much of the registry they can see."""
+
+from dataclasses import dataclass
+
+from lorafleet.errors import AccessDeniedError
+from lorafleet.tokens import Role
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    #: Its token's name. Empty for the local caller.
+    name: str
+    role: Role
+    prefix: str = ""
+    pool: str = ""
+
+    @property
+    def is_local(self) -> bool:
+        """Authentication is off, so it may do what any role may."""
+        return not self.name
+
+    @property
+    def sees_locations(self) -> bool:
+        return self.role is not Role.READER
+
+    def sees(self, name: str) -> bool:
+        """In any letter case, as names are unique: or a clash would tell of a hidden name."""
+        return not self.prefix or name.lower().startswith(self.prefix)
+
+    def check_name(self, name: str) -> None:
+        """The refusal is the same whether or not the name exists."""
+        if not self.sees(name):
+            raise AccessDeniedError(
+                f"the token {self.name} is limited to names that start with {self.prefix}"
+            )
+
+
+#: Whoever calls a registry that has no authentication.
+LOCAL = Caller("", Role.ADMIN)

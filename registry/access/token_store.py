@@ -1,0 +1,86 @@
+"""The transactions on tokens, which are kept as hashes. Each write commits with its event."""
+
+import hashlib
+import secrets
+from dataclasses import asdict, fields, replace
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from lorafleet.errors import AlreadyExistsError, NotFoundError
+from lorafleet.registry import event_log
+from lorafleet.registry.database import Database
+from lorafleet.registry.tables import tokens
+from lorafleet.tokens import Role, Token
+
+_CREATED, _REVOKED = "token.created", "token.revoked"
+#: The kinds of the events that change tokens. They name no adapter.
+TOKEN_KINDS = {_CREATED, _REVOKED}
+
+
+def new_secret() -> str:
+    """The fixed start lets secret scanners know it."""
+    return f"lft_{secrets.token_hex(32)}"
+
+
+def hashed(secret: str) -> str:
+    """A secret is 256 random bits, so it needs no salt and no slow hash."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class TokenStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, token: Token, secret: str, actor: str) -> None:
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            if _find(connection, token.name):
+                raise AlreadyExistsError(
+                    f"there is a token named {token.name}, or there was; choose a new name, "
+                    "so that the audit trail can tell the two apart"
+                )
+            connection.execute(sa.insert(tokens), asdict(token) | {"sha256": hashed(secret)})
+            event_log.append(connection, revision, _CREATED, "", actor, _details(token), now)
+
+    def revoke(self, name: str, actor: str) -> Token:
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            token = _find(connection, name)
+            if token is None:
+                raise NotFoundError("there is no token of that name; `token list` shows the names")
+            if token.revoke_time:
+                return token
+            connection.execute(sa.update(tokens).filter_by(name=name).values(revoke_time=now))
+            event_log.append(connection, revision, _REVOKED, "", actor, _details(token), now)
+            return replace(token, revoke_time=now)
+
+    def page(self, prefix: str, after: str, limit: int) -> list[Token]:
+        query = sa.select(tokens).where(
+            tokens.c.name > after, tokens.c.name.startswith(prefix, autoescape=True)
+        )
+        with self._database.read() as connection:
+            return list(map(_token, connection.execute(query.order_by("name").limit(limit))))
+
+
+def load_tokens(connection: sa.Connection) -> dict[str, Token]:
+    """Every token, by the hash of its secret."""
+    return {row.sha256: _token(row) for row in connection.execute(sa.select(tokens))}
+
+
+def _find(connection: sa.Connection, name: str) -> Token | None:
+    row = connection.execute(sa.select(tokens).filter_by(name=name)).first()
+    return _token(row) if row else None
+
+
+def _token(row: sa.Row[Any]) -> Token:
+    values = {field.name: getattr(row, field.name) for field in fields(Token)}
+    return Token(**values | {"role": Role(row.role)})
+
+
+def _details(token: Token) -> dict[str, str]:
+    expiry = token.expire_time.isoformat(timespec="seconds") if token.expire_time else ""
+    details = {"token": token.name, "role": token.role.value, "prefix": token.prefix}
+    details |= {"pool": token.pool, "expire_time": expiry}
+    return {key: value for key, value in details.items() if value}
