@@ -1,7 +1,9 @@
 """The few operations on ASGI messages that the gate needs."""
 
+import asyncio
 import json
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 Scope = MutableMapping[str, Any]
@@ -36,6 +38,27 @@ async def read_body(receive: Receive) -> bytes | None:
         if not message.get("more_body"):
             return b"".join(parts)
     return None
+
+
+@asynccontextmanager
+async def while_connected(receive: Receive) -> AsyncIterator[asyncio.Timeout]:
+    """Ends the block early, as `expired()` then says, if the client leaves after its body."""
+    limit = asyncio.timeout(None)
+
+    async def watch() -> None:
+        await receive()
+        limit.reschedule(0)
+
+    try:
+        async with limit:
+            watching = asyncio.create_task(watch())
+            try:
+                yield limit
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not limit.expired():
+            raise
 
 
 async def forward(app: App, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:

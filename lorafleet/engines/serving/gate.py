@@ -1,6 +1,5 @@
 """Stands before an engine's HTTP handlers, and gives each request the adapter that it names."""
 
-import asyncio
 import json
 import logging
 from collections.abc import Collection, Sequence
@@ -104,17 +103,10 @@ class Gate(Generic[Handle]):
     ) -> None:
         asked = body.get("model") or selection.ref
         async with AsyncExitStack() as stack:
-            using = asyncio.create_task(stack.enter_async_context(self.loader.use(selection)))
-            leaving = asyncio.ensure_future(receive())  # After the body, only a disconnect comes.
-            try:
-                await asyncio.wait([using, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                leaving.cancel()
-                using.cancel()
-                await asyncio.wait([using, leaving])
-            if using.cancelled():
+            async with asgi.while_connected(receive) as waiting:
+                lease, handle = await stack.enter_async_context(self.loader.use(selection))
+            if waiting.expired():
                 return
-            lease, handle = using.result()
             names = stack.enter_context(self._server.direct(scope, body, handle))
             send = asgi.editing(send, replies.renaming(names, asked), replies.served_by(lease))
             await asgi.forward(self._app, scope, json.dumps(body).encode(), receive, send)
