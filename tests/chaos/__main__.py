@@ -24,15 +24,18 @@ def parse_arguments():
     add("--seed", type=int, default=1, help="the first batch's; the others count on (1)")
     add("--results", type=Path, help="a folder that keeps each batch's, so that a run can resume")
     add("--only", action="append", metavar="TEXT", help="only the kinds with this in their name")
-    add("--brief", action="store_true", help="pair every fault, and wait for no long timeout")
+    add("--lasting", type=float, default=0.05, help="the share that outlasts timeouts (0.05)")
     add("--no-mount", action="store_true", help="limit file sizes in place of filling a tmpfs")
     add("--sabotage", choices=["verification", "releases"], help="break the agents on purpose")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.results and (options.only or options.sabotage):
+        parser.error("--results adds up whole batches, so it goes with no --only or --sabotage")
+    return options
 
 
 def run_batch(seed, count, options, may_mount):
     """Returns its counts, and the violation that ended it, if one did."""
-    from lorafleet import Client
+    from lorafleet import Client  # here, since libraries read the environment when imported
     from tests.chaos.checker import Checker
     from tests.chaos.cluster import Cluster
     from tests.chaos.faults import FAULTS
@@ -44,6 +47,8 @@ def run_batch(seed, count, options, may_mount):
     from tests.chaos.writer import ADAPTERS, Writer
 
     kinds = [f for f in FAULTS if any(text in f.name for text in options.only or [""])]
+    if not kinds:
+        sys.exit(f"no kind of fault has that in its name: {', '.join(f.name for f in FAULTS)}")
     folder = Path(tempfile.mkdtemp(prefix="lorafleet-chaos-"))
     folder.chmod(0o755)  # Postgres may run as another user
     faults, rounds, violation, started = Counter(), Counter(), None, time.monotonic()
@@ -59,11 +64,12 @@ def run_batch(seed, count, options, may_mount):
             for _ in range(ADAPTERS):
                 writer.register(writer.new_name(), *writer.upload())
             checker.converge([])
-            for round in plan(seed, count, kinds, brief=options.brief):
+            for round in plan(seed, count, kinds, options.lasting):
                 round_start = time.monotonic()
                 Scene(round, cluster, ledger, writer, checker).play()
                 faults.update(fault.name for fault in round.faults)
-                rounds.update({"rounds": 1, "rounds that lasted": int(round.lasts)})
+                lasted = (fault for fault in round.faults if round.lasts and fault.can_last)
+                rounds.update(["rounds", *(f"lasting: {fault.name}" for fault in lasted)])
                 took = time.monotonic() - round_start
                 print(f"seed {seed}, {faults.total():3}/{count} {took:5.1f} s  {round}", flush=True)
         except Violation as error:
@@ -107,7 +113,8 @@ def main():
         os.environ.update(GRPC_VERBOSITY="NONE", OMP_NUM_THREADS="1")
         for seed, done in enumerate(range(0, options.faults, options.batch), options.seed):
             count = min(options.batch, options.faults - done)
-            saved = options.results and options.results / f"seed-{seed}-faults-{count}.json"
+            name = f"seed-{seed}-faults-{count}-lasting-{options.lasting}.json"
+            saved = options.results and options.results / name
             if saved and saved.exists():
                 batches.append(json.loads(saved.read_text()))
                 continue

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from tests.chaos.faults import Fault
 
-_PAIRED = 0.3
-_LASTING = 0.08
+_PAIRED = 0.75
 
 
 @dataclass(frozen=True)
@@ -20,18 +19,18 @@ class Round:
         return " + ".join(fault.name for fault in self.faults) + " (lasting)" * self.lasts
 
 
-def plan(seed, count, kinds, *, brief):
-    """Each kind comes once before any is drawn by weight. A `brief` plan has nothing lasting."""
+def plan(seed, count, kinds, lasting):
+    """Each kind comes once before any is drawn by weight. `lasting` is the share that may last."""
     rng = random.Random(seed)
     drawn = rng.sample(kinds, len(kinds)) + rng.choices(kinds, [k.weight for k in kinds], k=count)
     left = drawn[:count]
     while left:
         faults = [left.pop(0)]
-        if brief or rng.random() < _PAIRED:
+        if rng.random() < _PAIRED:
             faults += [fault for fault in left if _go_together(faults[0], fault)][:1]
             if faults[1:]:
                 left.remove(faults[1])
-        lasts = not brief and rng.random() < _LASTING and any(f.can_last for f in faults)
+        lasts = rng.random() < lasting and any(f.can_last for f in faults)
         faults.sort(key=lambda f: (not f.needs_cold, f.part == "worker", "SIGTERM" in f.name))
         yield Round(tuple(faults), lasts, rng.random())
 

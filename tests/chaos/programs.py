@@ -1,6 +1,7 @@
 """What the forks run: the real command line, and an engine that says what it was given."""
 
 import faulthandler
+import functools
 import gc
 import hashlib
 import signal
@@ -9,8 +10,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import boto3  # noqa: F401 - imported once, for every fork
-import psycopg  # noqa: F401
+import boto3
+import botocore.session
+import sqlalchemy
 import torch
 
 import lorafleet.cli.app
@@ -20,6 +22,10 @@ from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
 from lorafleet.worker_agent import agent, cache, devices
 from tests.chaos.observations import Census, Refused, Served
 
+# Each fork would parse AWS's data files again for each session, which is most of a fault's CPU.
+botocore.session.create_loader = functools.cache(botocore.session.create_loader)
+boto3.Session().client("s3")
+sqlalchemy.create_engine("postgresql+psycopg://")  # imports its dialect
 gc.freeze()
 
 
