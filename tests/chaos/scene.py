@@ -17,7 +17,10 @@ class Scene:
     def __init__(self, round, cluster, ledger, writer, checker):
         self.cluster, self.writer, self.lasts = cluster, writer, round.lasts
         self._rng = rng = random.Random(round.seed)
-        self.worker, self.replica = rng.choice(cluster.workers), rng.choice(cluster.replicas)
+        self.worker = rng.choice(cluster.workers)
+        # Mostly the replica that is in use: after a failover, the other may have nobody.
+        use = [0.5 + replica.link.count_connections() for replica in cluster.replicas]
+        (self.replica,) = rng.choices(cluster.replicas, use)
         self._faults, self._ledger, self._checker = round.faults, ledger, checker
         self._refs = [
             f"{name}:{tag}"

@@ -41,6 +41,9 @@ class Proxy:
     def gets(self, part):
         return sum(line.startswith("GET") and part in line for line in list(self.requests))
 
+    def count_connections(self):
+        return len(self._connections)
+
     @contextmanager
     def silence(self, *, for_good):
         """Connections drop all that is sent, and stay open. After the block, new ones work.

@@ -5,6 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lorafleet.errors import UnavailableError
+from lorafleet.v1.sidecar_pb2 import PingRequest
+from lorafleet.v1.sidecar_pb2_grpc import SidecarStub
+from lorafleet.wire.channels import open_socket_channel, socket_target
 from tests.support.leases import assert_serves, loaders
 from tests.support.waiting import wait_until
 
@@ -21,6 +24,17 @@ def test_drain_refuses_new_leases_and_ends_with_the_last_held_one(connect, clien
         assert not draining.done()
     assert draining.exception() is None
     assert loaders() == []
+
+
+def test_ping_tells_a_probe_that_the_agent_is_draining(start_agent, publish, host_dir):
+    publish("a")
+    agent = start_agent(socket=host_dir / "agent.sock")
+    with open_socket_channel(socket_target(host_dir / "agent.sock")) as channel:
+        ping = SidecarStub(channel).Ping
+        with ThreadPoolExecutor() as threads, agent.acquire("a"):
+            assert ping(PingRequest()).refusal == ""
+            threads.submit(agent.drain, None)
+            wait_until(lambda: "shutting down" in ping(PingRequest()).refusal)
 
 
 def test_drain_ends_at_its_deadline_and_says_what_was_held(agent, publish, caplog):

@@ -17,7 +17,7 @@ from lorafleet.errors import (
     NoRoomError,
     UnavailableError,
 )
-from lorafleet.worker_agent import devices, storage_errors
+from lorafleet.worker_agent import devices, load_queue, storage_errors
 from lorafleet.worker_agent import loaders as loader_pool
 from tests.support.adapters import write_adapter
 from tests.support.environment import ACCESS_KEY, SECRET_KEY
@@ -69,6 +69,25 @@ def test_changed_object_is_an_error_until_it_is_restored(
     with agent.acquire("a") as lease:
         assert_serves(lease, version, tmp_path / "a" / WEIGHTS)
     assert (inventory(agent)["a"].state, inventory(agent)["a"].error) == ("resident", "")
+
+
+def test_failing_load_backs_off_and_its_pin_heals_with_no_request(
+    agent, client, publish_s3, proxy, inventory, monkeypatch
+):
+    waits, backoff = [], load_queue._backoff
+    monkeypatch.setattr(load_queue, "_backoff", lambda n: waits.append(backoff(n)) or 0)
+    publish_s3("a")
+    proxy.on_request = lambda head: s3_refusal(403, "AccessDenied")
+    for _ in range(4):
+        with pytest.raises(AccessDeniedError, match="AccessDenied"):
+            agent.acquire("a")
+    assert len(waits) == 3
+    assert 0 < waits[0] < waits[1] < waits[2]
+
+    client.pin("a")
+    wait_until(lambda: inventory(agent)["a"].error_reason == AccessDeniedError.reason)
+    proxy.on_request = lambda head: None
+    wait_until(lambda: inventory(agent)["a"].state == "resident", timeout=60)
 
 
 def test_failed_pin_heals_when_the_files_are_registered_elsewhere(
