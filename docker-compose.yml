@@ -23,6 +23,7 @@ x-agent: &agent
   build: { context: ., target: agent }
   command: [agent]
   init: true
+  stop_grace_period: 30s
   restart: unless-stopped
   # The host tier lives in /dev/shm, where Docker allows 64 MiB unless told otherwise.
   shm_size: 5gb
@@ -67,6 +68,7 @@ services:
     build: { context: ., target: registry }
     command: [serve]
     init: true
+    stop_grace_period: 30s
     restart: unless-stopped
     environment:
       <<: *s3-client
