@@ -31,7 +31,11 @@ ADAPTERS, VERSIONS = 1_000, 3
 ROUNDS = 15
 #: The changes that the agents miss before they fail over.
 MISSED = 10
-_WINDOW_SECONDS = 10  # two heartbeats
+_IDLE_SECONDS = 10  # two heartbeats
+#: What heartbeats and the planner run by the clock, and what frames any transaction.
+_UNCOUNTED = re.compile(
+    r"^(BEGIN|COMMIT|ROLLBACK)|set_config|\b(workers|inventory|planner_lease)\b"
+)
 
 
 @dataclass
@@ -125,27 +129,24 @@ def _count_statements(
     postgres: LocalPostgres,
     replica: Replica,
 ) -> None:
-    """By Postgres's own log: a window with changes, less a window of only heartbeats and polls."""
+    """By Postgres's own log. Polls that fall among the changes count against them."""
 
-    def window(made: int) -> tuple[int, float]:
-        offset, started = len(postgres.process.log), time.monotonic()
-        for turn in range(1, made + 1):
-            changes.make(client)
-            swarm.arrivals(changes.revision)
-            time.sleep(max(0, started + _WINDOW_SECONDS * turn / made - time.monotonic()))
-        time.sleep(max(0, started + _WINDOW_SECONDS - time.monotonic()))
-        log, seconds = postgres.process.log[offset:], time.monotonic() - started
-        return len(re.findall("LOG:  (?:statement:|execute )", log)), seconds
+    def logged_since(offset: int) -> list[str]:
+        log = postgres.process.log[offset:].replace("\n\t", " ")
+        return re.findall(r"LOG:  (?:statement|execute [^:]*): (.*)", log)
 
     with psycopg.connect(postgres.url(), autocommit=True) as admin:
         admin.execute("ALTER SYSTEM SET log_statement = 'all'")
         admin.execute("SELECT pg_reload_conf()")
-        before = _cpu(replica)
-        idle, idle_seconds = window(0)
-        figures.idle_cpu = (_cpu(replica) - before) / idle_seconds
-        figures.idle_statements = idle / idle_seconds
-        busy, seconds = window(20)
-        figures.statements_per_change = (busy - idle * seconds / idle_seconds) / 20
+        offset, cpu = len(postgres.process.log), _cpu(replica)
+        seconds = timed(lambda: time.sleep(_IDLE_SECONDS))
+        figures.idle_cpu = (_cpu(replica) - cpu) / seconds
+        figures.idle_statements = len(logged_since(offset)) / seconds
+        offset = len(postgres.process.log)
+        for _ in range(ROUNDS):
+            changes.p99(client, swarm)
+        counted = [query for query in logged_since(offset) if not _UNCOUNTED.search(query)]
+        figures.statements_per_change = len(counted) / ROUNDS
         admin.execute("ALTER SYSTEM RESET log_statement")
         admin.execute("SELECT pg_reload_conf()")
 

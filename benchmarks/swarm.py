@@ -40,9 +40,10 @@ class Swarm:
     def __init__(self, start: Callable[..., None], size: int, addresses: Sequence[str]) -> None:
         """`start` is `start_agents` or `start_listeners`."""
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
-        self._processes = [ProcessPoolExecutor(1, spawn, _make_room) for _ in range(PROCESSES)]
+        count = min(size, PROCESSES)
+        self._processes = [ProcessPoolExecutor(1, spawn, _make_room) for _ in range(count)]
         self._starting = [
-            process.submit(start, addresses, range(index, size, PROCESSES))
+            process.submit(start, addresses, range(index, size, count))
             for index, process in enumerate(self._processes)
         ]
 
