@@ -8,7 +8,7 @@ from operator import eq
 from lorafleet.fit.layers import Architecture
 from lorafleet.fit.original_unet import diffusers_name
 
-_DENOISER = re.compile(r"^(unet|transformer|(model\.)?diffusion_model)\.")
+DENOISER = re.compile(r"^(unet|transformer|(model\.)?diffusion_model)\.")
 _KOHYA_DENOISER = re.compile(r"(?:lora_unet|lora_transformer|lycoris)_(.+)")
 _KOHYA_ENCODER = re.compile(r"lora_te(?:1|([2-9]))?_(?:text_model_)?(.+)")
 _RESNET = re.compile(r"down_blocks\.0\.resnets\.[0-9]+\.conv1$")
@@ -64,7 +64,7 @@ class LayerNames:
         if dialect == "kohya":
             return self._find_kohya(name)
         # To PEFT and MLX, `transformer` is a part of a model and never a pipeline's component.
-        inner = name if dialect in ("peft", "mlx") else _DENOISER.sub("", name)
+        inner = name if dialect in ("peft", "mlx") else DENOISER.sub("", name)
         for spelling in (name, self._model.denoiser + inner):
             if found := self._dotted.get(self._current(spelling)):
                 return found

@@ -208,8 +208,8 @@ def test_workers_keep_only_the_adapters_in_use(newer, shared):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        ("deep", r"1 of 2 matched.*'blocks\.1\.to_q'"),
-        ("wide", r"0 of 1 matched.*'blocks\.0\.to_q'"),
+        ("deep", r"50% matched.*'blocks\.1\.to_q'"),
+        ("wide", r"\(0% matched.*'blocks\.0\.to_q'"),
     ],
 )
 def test_module_without_a_layer_is_an_error_and_leaves_the_base(newer, shared, name, fault):

@@ -126,6 +126,17 @@ def test_convolutions_take_a_mixed_batch(shared, tmp_path):
     torch.testing.assert_close(mixed, alone(runtime, runtime.model, rows, images))
 
 
+def test_convolution_follows_a_padding_mode_that_is_set_later(shared, tmp_path):
+    register(shared, tmp_path, "tile", {"0": [(2, 3, 3, 3), (5, 2, 1, 1)]})
+    runtime = LoraRuntime(nn.Sequential(nn.Conv2d(3, 5, 3, padding=1)), shared.agent)
+    runtime.model[0].padding_mode = "circular"
+    image = torch.randn(1, 3, 6, 6)
+
+    with runtime.use("tile"):
+        shifted = runtime.model(image.roll(2, -1))
+        torch.testing.assert_close(shifted, runtime.model(image).roll(2, -1))
+
+
 @pytest.mark.parametrize("count", [1, 4])
 def test_input_with_another_number_of_rows_is_refused(runtime, count):
     with (

@@ -77,6 +77,16 @@ def test_layer_that_is_linear_in_name_only_is_refused(make_layer, fault, runtime
         pass
 
 
+def test_linear_that_returns_more_than_a_tensor_is_refused_as_it_runs(runtime_for):
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).topk(2)
+
+    layer = Router(64, 64)
+    with pytest.raises(ModelMismatchError, match="cannot add to"), runtime_for(layer).use("sql"):
+        layer(X)
+
+
 def test_branch_runs_on_the_device_to_which_an_offloaded_layer_moves_its_input(runtime_for):
     layer = nn.Linear(64, 64)
     add_hook_to_module(layer, AlignDevicesHook(execution_device="meta"))

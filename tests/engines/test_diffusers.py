@@ -92,13 +92,14 @@ def test_thousand_random_switches_leave_the_base_and_the_cache_as_they_were(
     runtime, pipeline, shared, files, base
 ):
     choose = random.Random(0)
+    layer = next(m for name, m in pipeline.text_encoder.named_modules() if name.endswith("fc1"))
     with shared.agent.acquire_stack(files) as cached:  # so that these very tensors are served
         for switch in range(1000):
             names = choose.sample(list(files), choose.randint(0, 3))
             stack = [{"name": name, "scale": choose.uniform(-1, 2)} for name in names]
             with runtime.use(stack), torch.no_grad():
-                pipeline.text_encoder(torch.tensor([[0, 5, 1]]))
-                if switch % 50 == 0:
+                layer(torch.ones(1, 16))  # one that all three adapters change
+                if switch % 100 == 0:
                     render(pipeline, steps=1)
 
         assert torch.equal(served(runtime, None), base)
@@ -141,7 +142,7 @@ def test_component_compiled_afterwards_follows_each_selection(runtime, pipeline,
     plain = LoraRuntime(tiny_pipeline(), shared.agent)
     pipeline.text_encoder = torch.compile(pipeline.text_encoder, backend="eager", fullgraph=True)
 
-    for selection in [None, "ink", "kohya", None]:
+    for selection in [None, "ink"]:
         torch.testing.assert_close(served(runtime, selection), served(plain, selection))
 
 

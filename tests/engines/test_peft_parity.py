@@ -127,6 +127,19 @@ def test_mixed_precisions_round_as_in_peft(model_dtype, file_dtype, agent, clien
         assert_matches_peft(model(TOKENS).logits, peft, base)
 
 
+def test_autocast_rounds_as_in_peft(agent, client, tmp_path):
+    model = llama()
+    targets = ["embed_tokens", "q_proj", "down_proj"]
+    folder = save_peft_adapter(model, tmp_path / "tuned", target_modules=targets)
+    client.register("tuned", folder)
+    peft = load_with_peft(model, tuned=(folder, 0.7))
+
+    with torch.autocast("cpu"):
+        base = model(TOKENS).logits
+        with LoraRuntime(model, agent).use({"name": "tuned", "scale": 0.7}):
+            assert_matches_peft(model(TOKENS).logits, peft(TOKENS).logits, base)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "size"),
     [

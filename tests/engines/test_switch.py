@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -212,6 +213,84 @@ def test_adapter_that_fastvideo_would_drop_in_part_never_reaches_it(
     with pytest.raises(ModelMismatchError, match=fault):
         job(runtime, register_pair(shared, tmp_path, *pair))
     assert generator.calls == []
+
+
+class Splitter(Generator):
+    """Has FastVideo's tables. Like its loader for MiniMax-H3, it splits qkv and drops the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.lora_adapters, self.lora_adapter_paths = {}, {}
+        layer = SimpleNamespace(base_layer=SimpleNamespace(input_size=8, output_size=8))
+        blocks = [(None, dict.fromkeys("qkv", layer))]
+        self.lora_layers = {"transformer": SimpleNamespace(lora_layers_by_block=lambda: blocks)}
+
+    def set_lora_adapter(self, nickname, path, strength):
+        super().set_lora_adapter(nickname, path, strength)
+        a, b = (tensor for key, tensor in sorted(load_file(path).items()) if "qkv" in key)
+        self.lora_adapters[nickname] = {
+            f"{name}.lora_{matrix}": tensor
+            for name, part in zip("qkv", b.chunk(3), strict=True)
+            for matrix, tensor in (("A", a), ("B", part))
+        }
+
+
+def register_fused(shared, folder, *modules):
+    tensors = {}
+    for module in modules:
+        tensors[f"{module}.lora_down.weight"] = torch.ones(2, 8)
+        tensors[f"{module}.lora_up.weight"] = torch.ones(24, 2)
+    save_file(tensors, folder / "fused.safetensors")
+    return shared.client.register("fused", folder / "fused.safetensors").version.ref
+
+
+@pytest.mark.parametrize("module", ["diffusion_model.attn.qkv", "lora_unet_attn_qkv"])
+def test_module_that_fastvideo_splits_is_served(shared, tmp_path, module):
+    job(LoraRuntime(Splitter(), shared.agent), register_fused(shared, tmp_path, module))
+
+
+def test_modules_that_fastvideo_drops_are_not_made_up_for_by_a_split(shared, tmp_path):
+    modules = [f"diffusion_model.attn.{name}" for name in ("qkv", "gate", "mix")]
+    runtime = LoraRuntime(Splitter(), shared.agent)
+    with pytest.raises(ModelMismatchError, match="33% matched"):
+        job(runtime, register_fused(shared, tmp_path, *modules))
+    assert runtime.model.carries is None
+
+
+def test_transformer_that_is_out_of_memory_between_jobs_is_named_as_the_cause(shared, tmp_path):
+    runtime = LoraRuntime(Splitter(), shared.agent)
+    runtime.model.lora_layers.clear()
+    with pytest.raises(PreconditionError, match="h3_sequential_load and lazy_module_load off"):
+        job(runtime, register_fused(shared, tmp_path, "diffusion_model.attn.qkv"))
+
+
+def test_executor_without_calls_to_its_workers_is_refused(generator, shared):
+    generator.executor = SimpleNamespace(collective_rpc=mock.Mock(side_effect=NotImplementedError))
+    with pytest.raises(PreconditionError, match="on the agent's machine"):
+        LoraRuntime(generator, shared.agent)
+
+
+def test_generator_needs_nothing_but_the_two_calls(generator, shared):
+    bare = SimpleNamespace(
+        set_lora_adapter=generator.set_lora_adapter, clear_lora_adapter=generator.clear_lora_adapter
+    )
+    with LoraRuntime(bare, shared.agent).use("ink"):
+        assert generator.carries
+    with LoraRuntime(bare, shared.agent).use(None):
+        assert generator.carries is None
+
+
+def test_trying_the_allow_list_leaves_the_base_model(generator, shared):
+    LoraRuntime(generator, shared.agent, allow=["ink", "noir"])
+    assert generator.calls == ["set", "set", "clear"]
+
+
+def test_side_branch_setting_is_read_as_fastvideo_reads_it(generator, shared, monkeypatch):
+    monkeypatch.setenv("FASTVIDEO_LORA_SIDE_BRANCH", "True")
+    job(LoraRuntime(generator, shared.agent), "ink")
+    monkeypatch.setenv("FASTVIDEO_LORA_SIDE_BRANCH", "0")
+    with pytest.raises(PreconditionError, match="merges"):
+        LoraRuntime(generator, shared.agent)
 
 
 def test_stack_is_refused_where_the_adapters_cannot_be_joined(runtime):

@@ -230,13 +230,14 @@ def test_switch_makes_as_many_calls_for_200_modules_as_for_2(agent, client, tmp_
         runtime = LoraRuntime(Layers(modules), agent)
         output(runtime, name)
         events = []
-        gc.collect()
+        gc.disable()  # finalizers would be counted
         sys.setprofile(lambda frame, event, argument: events.append(event))
         try:
             with runtime.use(name):
                 pass
         finally:
             sys.setprofile(None)
+            gc.enable()
         return events.count("call") + events.count("c_call")
 
     assert calls_in_a_switch(200) == pytest.approx(calls_in_a_switch(2), abs=20)
@@ -276,6 +277,23 @@ def test_new_strength_or_adapter_of_the_same_shape_compiles_nothing_new(runtime,
         with runtime.use({"name": ["sql", "tone"][step % 2], "scale": step / 10}):
             torch.testing.assert_close(compiled(X), model(X))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("earlier", ["this model", "another of its class"])
+def test_code_compiled_without_the_runtime_is_not_reused(runtime, agent, earlier):
+    torch.compiler.reset()
+    model = Layers()
+    torch.compile(model if earlier == "this model" else Layers(), backend="eager")(X)
+
+    with LoraRuntime(model, agent).use("sql"):
+        torch.testing.assert_close(torch.compile(model, backend="eager")(X), model(X))
+
+
+def test_block_compiled_afterwards_takes_any_adapter(runtime, model):
+    expected = output(runtime, "sql")
+    model.layers[1]["proj"] = torch.compile(model.layers[1]["proj"], backend="eager")
+    assert not torch.equal(output(runtime, "tone"), output(runtime, None))
+    torch.testing.assert_close(output(runtime, "sql"), expected)
 
 
 @pytest.mark.parametrize("way", ["wrapped", "in place", "forward"])
@@ -319,10 +337,15 @@ def test_layer_of_another_shape_or_kind_is_named(runtime, model, agent, layer, f
         output(LoraRuntime(model, agent), "sql")
 
 
-def test_layer_replaced_after_the_runtime_was_made_is_refused(runtime, model):
-    model.layers[1]["proj"] = nn.Linear(64, 64)
+@pytest.mark.parametrize("selection", ["sql", "tone"], ids=["served-before", "new"])
+def test_layer_replaced_after_the_runtime_was_made_is_refused(runtime, model, selection):
+    expected = output(runtime, "sql")
+    hooked, model.layers[1]["proj"] = model.layers[1]["proj"], nn.Linear(64, 64)
     with pytest.raises(ModelMismatchError, match="needs a new runtime"):
-        output(runtime, "sql")
+        output(runtime, selection)
+
+    model.layers[1]["proj"] = hooked
+    assert torch.equal(output(runtime, "sql"), expected)
 
 
 def test_layer_that_serves_under_two_names_is_refused(runtime, model, agent):

@@ -2,18 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from lorafleet.engines.diffusers import models_of
-from lorafleet.engines.fit import Fits
-from lorafleet.engines.hooks import Applied, Routing, wiring_of
-from lorafleet.engines.switch import switch_of
+from lorafleet.engines.torch.hooks import Applied, Routing, wiring_of
+from lorafleet.engines.torch.survey import Survey
+from lorafleet.engines.torch.switch import switch_of
 from lorafleet.errors import InvalidArgumentError, PreconditionError
-from lorafleet.fit.live import Target
+from lorafleet.fit.layers import Layer
+from lorafleet.fit.live import LiveModel, models_of, uncompiled
 from lorafleet.lease import Lease
 
 _EXPERT = re.compile(r"(^|\.)experts\.(expert_)?[0-9]+(\.|$)")
@@ -38,13 +38,14 @@ class HookedModel:
                 "the model is already compiled, and its compiled code would leave adapters out; "
                 "make the LoraRuntime first, then compile"
             )
-        self._fits = Fits(model, self._parts)
-        self._experts = [name for name in self._fits.targets if _EXPERT.search(name)]
+        self._hooked = LiveModel(model)
+        self._survey = Survey(self._hooked, self._parts)
+        self._experts = [name for name in self._hooked.modules if _EXPERT.search(name)]
         self._wirings = {prefix: wiring_of(part) for prefix, part in self._parts.items()}
         self.switch = switch_of(modules)
         with self.switch.holding(self, None):
             for prefix, wiring in self._wirings.items():
-                wiring.wire(_under(prefix, self._fits.targets))
+                wiring.wire(_under(prefix, self._hooked))
 
     def prepare(self, stack: Sequence[Lease], timeout: float | None) -> Routing | None:
         applied = self._applied(stack)
@@ -75,9 +76,11 @@ class HookedModel:
             wiring.routing = None
 
     def _applied(self, stack: Sequence[Lease]) -> list[Applied]:
+        if stack and self._survey.is_outdated():
+            self._survey = Survey(self._hooked, self._parts)
         applied = []
         for lease in stack:
-            renames = self._fits.renames(lease)
+            renames = self._survey.fits.renames(lease)
             # Strength 0 is left out, not multiplied: 0 * inf is NaN, and -0.0 + 0 is 0.0.
             if strength := lease.strength:
                 as_tensor = torch.scalar_tensor(strength, dtype=torch.float64, device="cpu")
@@ -95,21 +98,18 @@ class HookedModel:
 
     def _refuse_replaced(self, prefix: str) -> None:
         name = prefix.removesuffix(".")
-        part = getattr(self._model, name)
-        if getattr(part, "_orig_mod", part) is not self._parts[prefix]:
+        if uncompiled(getattr(self._model, name)) is not self._parts[prefix]:
             raise PreconditionError(
                 f"the pipeline's {name} was replaced after the LoraRuntime was made, "
                 "so it needs a new runtime"
             )
 
 
-def _under(prefix: str, targets: Mapping[str, Target]) -> dict[str, Target]:
-    """One part's targets, by their names inside it."""
-    return {
-        name[len(prefix) :]: target
-        for name, target in targets.items()
-        if f"{name}.".startswith(prefix)
-    }
+def _under(prefix: str, model: LiveModel) -> Iterator[tuple[str, nn.Module, Layer]]:
+    """One part's layers, by their names inside it."""
+    for name, module in model.modules.items():
+        if f"{name}.".startswith(prefix):
+            yield name[len(prefix) :], module, model.architecture.layers[name]
 
 
 def _index(rows: Sequence[int]) -> slice | Tensor:

@@ -10,6 +10,7 @@ import torch
 ID_PREFIX = "lorafleet-"
 #: The id under which `join` leaves a stack.
 STACK = ID_PREFIX + "stack"
+_YES = ("1", "true", "yes", "on")
 
 
 class Setup(NamedTuple):
@@ -18,6 +19,16 @@ class Setup(NamedTuple):
     #: Whether the pipeline has the tables that the other functions here read.
     can_inspect: bool
     model_path: str | None
+
+
+class Fit(NamedTuple):
+    #: False while a transformer that is loaded for each job is out of memory.
+    has_layers: bool
+    #: How many values of B reached a layer of their shape. Modules cannot be counted instead:
+    #: FastVideo splits fused ones, and drops those whose names it cannot convert.
+    values: int
+    #: The modules that were loaded and have no such layer.
+    misfits: list[str]
 
 
 def run(worker: Any, function: Callable[..., object], *args: object) -> object:
@@ -30,8 +41,9 @@ def run(worker: Any, function: Callable[..., object], *args: object) -> object:
 
 def setup(pipeline: Any) -> Setup:
     # Read here: a worker keeps the environment with which it was started.
+    switch = os.environ.get("FASTVIDEO_LORA_SIDE_BRANCH", "")
     return Setup(
-        has_side_branches=os.environ.get("FASTVIDEO_LORA_SIDE_BRANCH") == "1",
+        has_side_branches=switch.strip().lower() in _YES,
         has_adapter=bool(getattr(pipeline, "cur_adapter_name", "")),
         can_inspect=hasattr(pipeline, "lora_adapters") and hasattr(pipeline, "lora_layers"),
         model_path=getattr(pipeline, "model_path", None),
@@ -45,17 +57,22 @@ def forget_others(pipeline: Any, kept: Collection[str]) -> None:
             del table[other]
 
 
-def fit(pipeline: Any, adapter: str) -> tuple[int, list[str]]:
-    """How many of a loaded adapter's modules have a layer of their shape, and the others' names."""
-    sizes = {
-        name: (layer.base_layer.input_size, layer.base_layer.output_size)
+def fit(pipeline: Any, adapter: str) -> Fit:
+    """How much of a loaded adapter is applied."""
+    layers = {
+        name: layer.base_layer
         for transformer in pipeline.lora_layers.values()
-        for _, layers in transformer.lora_layers_by_block()
-        for name, layer in layers.items()
+        for _, block in transformer.lora_layers_by_block()
+        for name, layer in block.items()
     }
-    pairs = _pairs(pipeline, adapter)
-    misfits = [name for name, (a, b) in pairs.items() if sizes.get(name) != (a.shape[1], len(b))]
-    return len(pairs) - len(misfits), misfits
+    values, misfits = 0, []
+    for name, (a, b) in _pairs(pipeline, adapter).items():
+        layer = layers.get(name)
+        if layer is not None and (layer.input_size, layer.output_size) == (a.shape[1], len(b)):
+            values += b.numel()
+        else:
+            misfits.append(name)
+    return Fit(bool(layers), values, misfits)
 
 
 def join(pipeline: Any, stack: Sequence[tuple[str, float]]) -> None:

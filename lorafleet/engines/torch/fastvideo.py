@@ -1,5 +1,6 @@
 """The backend for FastVideo's generators, whose workers load an adapter from a file."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,17 +8,18 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from lorafleet.derived import DerivedTensor
-from lorafleet.engines import fastvideo_worker as worker
-from lorafleet.engines.switch import switch_of
+from lorafleet.engines.torch import fastvideo_worker as worker
+from lorafleet.engines.torch.switch import switch_of
 from lorafleet.errors import InvalidArgumentError, ModelMismatchError, PreconditionError
+from lorafleet.fit.matching import module_shapes
+from lorafleet.fit.names import DENOISER
 from lorafleet.lease import Lease
-from lorafleet.manifest import WEIGHTS_FILE, Layout, ModuleKind
+from lorafleet.manifest import WEIGHTS_FILE, ModuleKind
 from lorafleet.refs import quoted
 
 Answer = TypeVar("Answer")
 
-_DENOISER = re.compile(r"^(transformer|(model\.)?diffusion_model)\.")
-_OTHER_COMPONENT = re.compile(r"(text_encoders?|unet|vae)(_[0-9])?\.|transformer_[0-9]\.")
+_OTHER_COMPONENT = re.compile(r"(text_encoders?|unet|vae)(_[0-9])?\.|transformer_[0-9]\.|lora_te")
 _NVFP4_EXPORT = "transformer/nvfp4_weights.safetensors"
 _FAULTS_SHOWN = 3
 
@@ -30,7 +32,8 @@ class _Adapter:
     path: Path
     strength: float
     ref: str = field(compare=False)
-    modules: int = field(compare=False)
+    #: How many values its B matrices hold.
+    values: int = field(compare=False)
 
 
 def is_generator(model: object) -> bool:
@@ -52,8 +55,14 @@ class FastVideo:
             )
         self._call_workers = getattr(getattr(generator, "executor", None), "collective_rpc", None)
         self.switch = switch_of([generator])
-        with self.switch.holding(self, None):
-            setups = self._ask(worker.setup)
+        try:
+            with self.switch.holding(self, None):
+                setups = self._ask(worker.setup)
+        except NotImplementedError as error:
+            raise PreconditionError(
+                "this FastVideo generator's executor takes no calls for its workers, as when its "
+                "components run on other machines; run it on the agent's machine"
+            ) from error
         if not all(setup.has_side_branches or self._is_packed(setup) for setup in setups):
             raise PreconditionError(
                 "this FastVideo generator merges adapters into its weights; set "
@@ -67,7 +76,7 @@ class FastVideo:
         self._can_inspect = all(setup.can_inspect for setup in setups)
 
     def prepare(self, stack: Sequence[Lease], timeout: float | None) -> list[_Adapter] | None:
-        recipes = [(one, _recipe(one.layout, f"{one.name}:{one.version}")) for one in stack]
+        recipes = [(lease, _recipe(lease, self._can_inspect)) for lease in stack]
         active = [(lease, recipe) for lease, recipe in recipes if lease.strength]
         if len(active) > 1 and not self._can_inspect:
             raise InvalidArgumentError("this generator takes one adapter at a time; ask for one")
@@ -90,14 +99,19 @@ class FastVideo:
 
     def _check_fit(self, adapter: _Adapter) -> None:
         # FastVideo only logs the modules that it has no layer for, and generates without them.
-        for fitting, misfits in self._ask(worker.fit, adapter.id):
-            if fitting != adapter.modules:
-                shown = ", ".join(map(quoted, misfits[:_FAULTS_SHOWN])) or "fused projections"
+        for fit in self._ask(worker.fit, adapter.id):
+            if not fit.has_layers:
+                raise PreconditionError(
+                    f"cannot check that {adapter.ref} fits, since FastVideo has no layer to adapt "
+                    "in memory; make the generator with h3_sequential_load and lazy_module_load off"
+                )
+            if fit.misfits or fit.values != adapter.values:
+                shown = ", ".join(map(quoted, fit.misfits[:_FAULTS_SHOWN])) or "some of its modules"
                 raise ModelMismatchError(
-                    f"{adapter.ref} does not fit the base model ({fitting:,} of "
-                    f"{adapter.modules:,} matched): FastVideo adapts no layer of the name and "
-                    f"shape of {shown}. Nothing was generated; check that the adapter was "
-                    "trained on this model"
+                    f"{adapter.ref} does not fit the base model "
+                    f"({100 * fit.values // adapter.values}% matched): FastVideo adapts no layer "
+                    f"of the name and shape of {shown}. Nothing was generated; check that the "
+                    "adapter was trained on this model"
                 )
 
     def _is_packed(self, setup: worker.Setup) -> bool:
@@ -123,11 +137,12 @@ def _unless_failed(answer: Answer | Exception) -> Answer:
     return answer
 
 
-def _recipe(layout: Layout, ref: str) -> list[DerivedTensor]:
+def _recipe(lease: Lease, is_checked: bool) -> list[DerivedTensor]:
     """A file without alphas, which FastVideo applies at a scale of 1. Each B holds its scale."""
-    if layout.dialect == "kohya":
+    layout, ref = lease.layout, f"{lease.name}:{lease.version}"
+    if layout.dialect == "kohya" and not is_checked:
         raise ModelMismatchError(
-            f"{ref} has kohya's names, which FastVideo does not read; "
+            f"{ref} has kohya's names, which FastVideo passes over for most models; "
             "register it with diffusers' or ComfyUI's names"
         )
     recipe = []
@@ -137,7 +152,7 @@ def _recipe(layout: Layout, ref: str) -> list[DerivedTensor]:
                 f"{ref} changes {quoted(module.name)}, but FastVideo adapts only the linear "
                 "layers of its transformer; register an adapter that keeps to those"
             )
-        name = module.name if layout.dialect == "peft" else _DENOISER.sub("", module.name)
+        name = module.name if layout.dialect == "peft" else DENOISER.sub("", module.name)
         recipe += [
             DerivedTensor(f"{name}.lora_A.weight", module.a_key, transpose=module.transposed),
             DerivedTensor(
@@ -157,5 +172,5 @@ def _adapter(lease: Lease, recipe: Sequence[DerivedTensor], timeout: float | Non
         path=lease.path / WEIGHTS_FILE if is_verbatim else lease.derive(recipe, timeout=timeout),
         strength=lease.strength,
         ref=f"{lease.name}:{lease.version}",
-        modules=len(layout.modules),
+        values=sum(math.prod(module.b) for module in module_shapes(layout)),
     )

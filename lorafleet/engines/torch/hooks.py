@@ -1,6 +1,6 @@
 """The forward hooks through which a model's layers follow one active selection."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lorafleet.engines.branches import Branch, Scale
-from lorafleet.engines.diffusers import FUSED_AWAY, can_fuse
+from lorafleet.engines.torch.branches import BRANCHES, Scale
 from lorafleet.errors import InvalidArgumentError, ModelMismatchError
-from lorafleet.fit.live import Target
+from lorafleet.fit.layers import Geometry, Layer
+from lorafleet.manifest import ModuleKind
 from lorafleet.weights import LoraModule
+
+#: The layers that diffusers' attentions stop calling once their projections are fused.
+_FUSED_AWAY = ("to_q", "to_k", "to_v", "add_q_proj", "add_k_proj", "add_v_proj")
 
 
 class Applied(NamedTuple):
@@ -50,19 +53,24 @@ class Wiring:
         self.prefix = ""
         self._handles: list[RemovableHandle] = []
 
-    def wire(self, targets: Mapping[str, Target]) -> None:
+    def wire(self, layers: Iterable[tuple[str, nn.Module, Layer]]) -> None:
         """Hook each layer that can take an adapter, in place of any earlier hooks."""
         while self._handles:
             self._handles.pop().remove()
-        for name, target in targets.items():
-            layer = target.layer
-            if target.branch and not target.obstacle:
-                hook = _BranchHook(self, name, target.branch)
+        for name, module, layer in layers:
+            if layer.takes and not layer.obstacle:
+                ((kind, geometry),) = layer.takes.items()
+                hook = _BranchHook(self, name, kind, geometry)
                 # First in line, so that the user's own hooks see the adapted output.
-                handle = layer.register_forward_hook(hook, prepend=True, with_kwargs=True)
-                self._handles.append(handle)
-            elif can_fuse(layer):
-                self._handles.append(layer.register_forward_pre_hook(_FusionGuard(self, name)))
+                handle = module.register_forward_hook(hook, prepend=True, with_kwargs=True)
+            elif hasattr(module, "fused_projections"):
+                handle = module.register_forward_pre_hook(_FusionGuard(self, name))
+            else:
+                continue
+            self._handles.append(handle)
+            # torch reuses code that it compiled for this layer, or for any like it, without a look
+            # at the hooks. It does look for a `forward` on the instance, and then compiles afresh.
+            vars(module).setdefault("forward", module.forward)
 
 
 _wirings: WeakKeyDictionary[nn.Module, Wiring] = WeakKeyDictionary()
@@ -83,9 +91,11 @@ class _Hook:
 
 
 class _BranchHook(_Hook):
-    def __init__(self, wiring: Wiring, name: str, branch: Branch) -> None:
+    def __init__(self, wiring: Wiring, name: str, kind: ModuleKind, sizes: Geometry | None) -> None:
         super().__init__(wiring, name)
-        self._branch = branch
+        self._branch = BRANCHES[kind]
+        #: How many axes an input has at least, without a batch's.
+        self._row_axes = len(sizes.kernel if sizes else ()) + (kind is not ModuleKind.EMBEDDING)
 
     def __call__(
         self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
@@ -96,27 +106,32 @@ class _BranchHook(_Hook):
         total = output
         for rows, stack in routing.stacks:
             if terms := _terms(stack, name):
+                if not isinstance(output, Tensor):
+                    raise ModelMismatchError(
+                        f"the adapter changes {name}, which returns a {type(output).__name__} that "
+                        "a side branch cannot add to; use an adapter that leaves that layer out"
+                    )
                 x = args[0] if args else next(iter(kwargs.values()))
                 if routing.size is None:
-                    return self._adapted(x, output, terms)
+                    return self._adapted(layer, x, output, terms)
                 if total is output:
                     self._check_rows(x, routing.size, name)
                     total = output.clone()
-                total[rows] = self._adapted(x[rows], output[rows], terms)
+                total[rows] = self._adapted(layer, x[rows], output[rows], terms)
         return total
 
-    def _adapted(self, x: Tensor, output: Tensor, terms: _Terms) -> Tensor:
+    def _adapted(self, layer: nn.Module, x: Tensor, output: Tensor, terms: _Terms) -> Tensor:
         if x.device != output.device:  # an offloaded layer moves its own input
             x = x.to(output.device)
         # As in PEFT, a half-precision layer's branches are summed in float32.
         dtype = torch.float64 if output.dtype is torch.float64 else torch.float32
         total = output
         for module, scale in terms:
-            total = total + self._branch.delta(x, module.a, module.b, scale, dtype)
+            total = total + self._branch(layer, x, module, scale, dtype)
         return total if total.dtype is output.dtype else total.to(output.dtype)
 
     def _check_rows(self, x: Tensor, size: int, name: str) -> None:
-        if x.ndim <= self._branch.row_axes or x.shape[0] != size:
+        if x.ndim <= self._row_axes or x.shape[0] != size:
             raise InvalidArgumentError(
                 f"the batch has {size} selections, but {name} got an input of shape "
                 f"{list(x.shape)}; give one selection for each row (each beam, too), or run the "
@@ -130,7 +145,7 @@ class _FusionGuard(_Hook):
     def __call__(self, attention: nn.Module, args: tuple[Any, ...]) -> None:
         if (routing := self._wiring.routing) is None or not attention.fused_projections:
             return
-        for projection in FUSED_AWAY:
+        for projection in _FUSED_AWAY:
             name = self._wiring.prefix + f"{self._name}.{projection}".lstrip(".")
             if any(_terms(stack, name) for _, stack in routing.stacks):
                 raise ModelMismatchError(

@@ -1,10 +1,10 @@
 """The state machine that keeps an engine at exactly the selection of the block that holds it."""
 
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol, TypeVar
-from weakref import WeakKeyDictionary
 
 from lorafleet.errors import LorafleetError, PreconditionError, SwitchError, UnknownStateError
 from lorafleet.lease import Lease
@@ -99,19 +99,31 @@ class Switch:
         self._state = None
 
 
-_switches: WeakKeyDictionary[object, Switch] = WeakKeyDictionary()
+# By `id`, since a generator need not be hashable.
+_switches: dict[int, Switch] = {}
+_kept_alive: list[object] = []
 _finding = threading.Lock()
 
 
 def switch_of(pieces: Collection[object]) -> Switch:
     """One switch for all engines with a piece in common. With two, their adapters would mix."""
     with _finding:
-        found = {_switches[piece] for piece in pieces if piece in _switches}
+        found = {_switches[id(piece)] for piece in pieces if id(piece) in _switches}
         if len(found) > 1:
             raise PreconditionError(
                 "the model shares layers with several others, which have runtimes that run "
                 "independently; make the LoraRuntime of this one before theirs"
             )
         switch = found.pop() if found else Switch()
-        _switches.update(dict.fromkeys(pieces, switch))
+        for piece in pieces:
+            if id(piece) not in _switches:
+                _remember(piece, switch)
         return switch
+
+
+def _remember(piece: object, switch: Switch) -> None:
+    _switches[id(piece)] = switch
+    try:
+        weakref.finalize(piece, _switches.pop, id(piece))
+    except TypeError:  # Its end would go unnoticed, and another object could get its id.
+        _kept_alive.append(piece)

@@ -8,22 +8,11 @@ from typing import Self
 from torch import nn
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
-from lorafleet.engines.manager_slots import SlotTable
-from lorafleet.engines.manager_weights import PlacedModule, Placer
+from lorafleet.engines.manager.placing import PlacedModule, Placer
+from lorafleet.engines.manager.slots import SlotTable
 from lorafleet.errors import InvalidArgumentError, NoRoomError, NotFoundError
-from lorafleet.fit.traits import ModelTraits, Section
+from lorafleet.fit.traits import ModelTraits
 from lorafleet.lease import Lease, Selection
-
-__all__ = [
-    "AdapterId",
-    "AdapterManager",
-    "Batch",
-    "Dummy",
-    "HeldAdapter",
-    "ModelTraits",
-    "PlacedModule",
-    "Section",
-]
 
 
 @dataclass(frozen=True, slots=True)

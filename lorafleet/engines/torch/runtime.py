@@ -1,4 +1,4 @@
-"""One runtime that switches adapters in torch models, diffusers pipelines and FastVideo."""
+"""Takes a request from its words to its leases, and on to the model's switch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,12 +8,11 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
-from lorafleet.engines.diffusers import is_pipeline
-from lorafleet.engines.fastvideo import FastVideo, is_generator
-from lorafleet.engines.hooked import HookedModel
-from lorafleet.engines.menu import Menu
 from lorafleet.engines.request import LoraRequest, read_request
-from lorafleet.engines.switch import Backend
+from lorafleet.engines.torch.fastvideo import FastVideo, is_generator
+from lorafleet.engines.torch.hooked import HookedModel
+from lorafleet.engines.torch.menu import Menu
+from lorafleet.engines.torch.switch import Backend
 from lorafleet.errors import (
     DeadlineError,
     InvalidArgumentError,
@@ -21,10 +20,9 @@ from lorafleet.errors import (
     PreconditionError,
     UnavailableError,
 )
+from lorafleet.fit.live import is_pipeline
 from lorafleet.lease import Lease, LeaseStack, Selection
 from lorafleet.refs import check_name, quoted
-
-__all__ = ["LoraRuntime"]
 
 Model = TypeVar("Model")
 
@@ -119,6 +117,8 @@ class LoraRuntime(Generic[Model]):
                 if type(error) in (UnavailableError, DeadlineError):
                     raise  # no fault of the list's
                 faults.append(f"\n- {quoted(name)}: {error}")
+        with self.use(None):  # a generator would keep the last of them
+            pass
         if faults:
             raise PreconditionError(
                 f"{len(faults)} of the allow-list's adapters cannot be served; "

@@ -7,16 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lorafleet.errors import InvalidArgumentError
-from lorafleet.fit.copies import check_copies
 from lorafleet.fit.layers import Part
-from lorafleet.fit.live import LiveModel
-from lorafleet.fit.matching import Matcher, module_shapes
+from lorafleet.fit.leases import Fits
+from lorafleet.fit.live import FLOATS, LiveModel
 from lorafleet.fit.traits import ModelTraits, Section, with_traits
 from lorafleet.lease import Lease
-from lorafleet.manifest import WEIGHTS_FILE, ModuleKind
-
-_REMEMBERED_DIGESTS = 16384
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from lorafleet.manifest import ModuleKind
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,25 +32,23 @@ class PlacedModule:
 
 
 class Placer:
-    """It has no lock: at worst, two threads check one digest."""
+    """Places adapters in one model. Threads can share it."""
 
     def __init__(self, model: nn.Module, traits: ModelTraits) -> None:
         self._model, self._traits = model, traits
-        self._live = LiveModel(model, traits.vocab_size)
-        architecture = with_traits(self._live.architecture, traits)
+        live = LiveModel(model, traits.vocab_size)
+        architecture = with_traits(live.architecture, traits)
         self._layers = architecture.layers
-        self._matcher = Matcher(architecture)
-        self._fitting: set[str] = set()
+        self._fits = Fits(architecture, live.compare)
 
     def check(self, lease: Lease) -> None:
         """Raise `ModelMismatchError` unless all of the adapter can be applied."""
-        if lease.digest not in self._fitting:
-            self._match(lease)
+        self._fits.renames(lease)
 
     def place(self, lease: Lease) -> tuple[PlacedModule, ...]:
-        layers = self._match(lease)
+        layers = {name: layer for layer, name in self._fits.renames(lease).items()}
         return tuple(
-            self._placed(layers[name], m.kind, m.a, m.b, lease.strength * m.scale)
+            self._placed(layers.get(name, name), m.kind, m.a, m.b, lease.strength * m.scale)
             for name, m in lease.modules.items()
         )
 
@@ -77,17 +71,6 @@ class Placer:
             self._placed(name, kind, views[a], views[b], 1.0) for name, kind, (a, b) in modules
         )
 
-    def _match(self, lease: Lease) -> dict[str, str]:
-        adapter, layout = f"{lease.name}:{lease.version}", lease.layout
-        layers = self._matcher.match(module_shapes(layout), layout.dialect, adapter)
-        if layout.base_copies and lease.digest not in self._fitting:
-            file = lease.path / WEIGHTS_FILE
-            check_copies(layout.base_copies, file, layers, self._live.compare, adapter)
-        if len(self._fitting) >= _REMEMBERED_DIGESTS:
-            self._fitting.clear()
-        self._fitting.add(lease.digest)
-        return layers
-
     def _placed(
         self, name: str, kind: ModuleKind, a: Tensor, b: Tensor, scale: float
     ) -> PlacedModule:
@@ -97,5 +80,5 @@ class Placer:
         return PlacedModule(part.whole, outputs, part.expert, section, kind, a, b, scale)
 
     def _zeros_like_model(self, size: int) -> Tensor:
-        like = next((p for p in self._model.parameters() if p.dtype in _FLOATS), torch.empty(0))
+        like = next((p for p in self._model.parameters() if p.dtype in FLOATS), torch.empty(0))
         return torch.zeros(size, dtype=like.dtype, device=None if like.is_meta else like.device)
