@@ -24,6 +24,6 @@ def parse_size(size: int | str) -> int:
 
 def format_size(size: int) -> str:
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
-        if size >= unit:
+        if round(size / unit * 1024, 1) >= 1024:  # or a size just short of it would be 1024.0
             return f"{size / unit:.1f} {name}"
     return f"{size} B"

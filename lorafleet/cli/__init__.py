@@ -2,14 +2,21 @@
 
 import io
 import os
+import signal
 import sys
 
 
 def main() -> None:
     # gRPC's own log repeats, less clearly, what our errors say. It reads this when it is imported.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:  # closed by the caller, as with `>&-`
+            setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a description can hold what the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    from lorafleet.cli.app import app
+    try:
+        from lorafleet.cli.app import app
 
-    app(prog_name="lorafleet")
+        app(prog_name="lorafleet")
+    except KeyboardInterrupt:  # while it was still starting
+        sys.exit(128 + signal.SIGINT)

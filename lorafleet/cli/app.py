@@ -1,115 +1,93 @@
 """The list of commands."""
 
-import functools
-from collections.abc import Callable
-from importlib.metadata import version
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
 
 import typer
 
-from lorafleet.cli import (
-    agent,
-    apply,
-    catalog,
-    fleet,
-    inspect,
-    licenses,
-    placement,
-    publishing,
-    serve,
-    versions,
-)
-from lorafleet.cli.output import complain
-from lorafleet.errors import LorafleetError
-from lorafleet.refs import quoted
+from lorafleet.cli.commands import Group
+
+
+class _Lorafleet(Group):
+    jobs: ClassVar[Mapping[str, Mapping[str, str]]] = {
+        "Run": {"serve": "serve.serve", "agent": "agent.agent"},
+        "Publish": {
+            "inspect": "inspect.inspect",
+            "register": "publishing.register",
+            "push": "publishing.push",
+            "apply": "apply.apply",
+            "export": "apply.export",
+        },
+        "Look up": {
+            "list": "catalog.list_adapters",
+            "show": "catalog.show",
+            "resolve": "versions.resolve",
+            "events": "versions.events",
+        },
+        "Release and change": {
+            "alias": "versions.alias",
+            "rollback": "versions.rollback",
+            "update": "catalog.update",
+            "correct": "versions.correct",
+        },
+        "Retire": {
+            "revoke": "versions.revoke",
+            "delete": "catalog.delete",
+            "gc": "publishing.gc",
+        },
+        "Keep warm": {
+            "pin": "fleet.pin",
+            "unpin": "fleet.unpin",
+            "prefetch": "fleet.prefetch",
+            "evict": "fleet.evict",
+        },
+        "Look after the fleet": {
+            "workers": "residency.workers",
+            "inventory": "residency.inventory",
+            "explain": "placement.explain",
+            "drain": "placement.drain",
+            "undrain": "placement.undrain",
+            "forget": "placement.forget",
+        },
+        "Set the rules": {
+            "licenses": "licenses.licenses",
+            "policy": "licenses.policy",
+            "base-license": "licenses.base_license",
+        },
+        "Set up": {
+            "completion": "completion.completion",
+        },
+    }
+    plumbing: ClassVar[Mapping[str, str]] = {"__complete": "completion.complete"}
+
 
 app = typer.Typer(
-    no_args_is_help=True,
+    cls=_Lorafleet,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, secrets included
-    context_settings={"auto_envvar_prefix": "LORAFLEET", "help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    wants_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A LoRA adapter registry and GPU cache.
+
+    To start:
+
+        lorafleet serve &
+        lorafleet agent &
+        lorafleet register sql-helper ./my-adapter
+        lorafleet pin sql-helper --wait
+    """
+    if wants_version:
+        from importlib.metadata import version  # slow to import
+
         typer.echo(f"lorafleet {version('lorafleet')}")
         raise typer.Exit
-
-
-@app.callback()
-def _root(
-    _version: Annotated[
-        bool,
-        typer.Option(
-            "--version",
-            callback=_print_version,
-            allow_from_autoenv=False,
-            help="Print the version.",
-        ),
-    ] = False,
-) -> None:
-    """A LoRA adapter registry and GPU cache."""
-
-
-def _refusals_exit_with_1(command: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        try:
-            command(**arguments)
-        except LorafleetError as error:
-            complain("error", str(error))
-            raise typer.Exit(1) from None
-        except UnicodeEncodeError as error:
-            # Python keeps an argument's or a path's stray bytes, which no message can carry.
-            raise typer.BadParameter(
-                f"{quoted(error.object)} is not UTF-8 text; type it again, or rename the folder"
-            ) from None
-
-    return run
-
-
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Run": {"serve": serve.serve, "agent": agent.agent},
-    "Adapters": {
-        "inspect": inspect.inspect,
-        "register": publishing.register,
-        "push": publishing.push,
-        "list": catalog.list_adapters,
-        "show": catalog.show,
-        "update": catalog.update,
-        "delete": catalog.delete,
-        "apply": apply.apply,
-        "export": apply.export,
-        "gc": publishing.gc,
-    },
-    "Versions": {
-        "resolve": versions.resolve,
-        "alias": versions.alias,
-        "rollback": versions.rollback,
-        "correct": versions.correct,
-        "revoke": versions.revoke,
-        "events": versions.events,
-    },
-    "Licences": {
-        "licenses": licenses.licenses,
-        "policy": licenses.policy,
-        "base-license": licenses.base_license,
-    },
-    "Fleet": {
-        "pin": fleet.pin,
-        "unpin": fleet.unpin,
-        "prefetch": fleet.prefetch,
-        "evict": fleet.evict,
-        "workers": fleet.workers,
-        "inventory": fleet.inventory,
-        "explain": placement.explain,
-        "drain": placement.drain,
-        "undrain": placement.undrain,
-        "forget": placement.forget,
-    },
-}
-
-for _panel, _commands in _COMMANDS.items():
-    for _name, _command in _commands.items():
-        app.command(_name, rich_help_panel=_panel)(_refusals_exit_with_1(_command))
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help(), err=True)
+        raise typer.Exit(2)

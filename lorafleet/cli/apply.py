@@ -10,13 +10,14 @@ import typer
 
 from lorafleet.cli import options, output
 from lorafleet.cli.catalog_file import AdapterSpec, describe, read_catalog, write_catalog
+from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.planning import AdapterPlan, Step, plan_delete
-from lorafleet.client import Client
+from lorafleet.cli.progress import working
 from lorafleet.errors import LorafleetError, NotFoundError
-from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
 def apply(
+    connection: options.Connection,
     file: Annotated[
         Path, typer.Option("--file", "-f", help="As `export` writes it, or a FastVideo config.")
     ],
@@ -24,24 +25,38 @@ def apply(
         bool, typer.Option("--prune", help="Delete the adapters that the file lacks.")
     ] = False,
     dry_run: options.DryRun = False,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Make the catalog match a file. All of the file is checked before anything changes."""
+    """Make the catalog match a file.
+
+    All of the file is checked before anything changes. `-f -` reads it from stdin. For example:
+
+        lorafleet export > adapters.yaml
+        lorafleet apply -f adapters.yaml --prune --dry-run
+    """
     specs = _read(file)
     steps: list[Step] = []
-    with Client(registry) as client:
+    with connection.open() as client:
         unlisted = {adapter.name: adapter for adapter in client.adapters()}
-        for spec in specs:
-            with _about(f"{file}: line {spec.line}, {spec.name}"):
-                plan = AdapterPlan(client, spec, unlisted.pop(spec.name, None))
-            output.warn(plan.warnings)
-            steps += plan.steps
-        if prune:
+        warnings: list[str] = []
+        with working(f"checking {file}") as activity:
+            for number, spec in enumerate(specs, 1):
+                activity.doing(f"checking {spec.name}, {number} of {len(specs)}")
+                with _about(f"{file}: line {spec.line}, {spec.name}"):
+                    plan = AdapterPlan(client, spec, unlisted.pop(spec.name, None))
+                warnings += plan.warnings
+                steps += plan.steps
+        output.warn(warnings)
+        if prune and unlisted:
             steps += [plan_delete(client, adapter) for adapter in unlisted.values()]
+            if not dry_run and should_ask(yes):
+                question = f"This deletes {output.count(len(unlisted), 'adapter')}. Go on?"
+                confirm(question, (step.change for step in steps))
         for done, step in enumerate(steps):
             if not dry_run:
-                with _about(f"stopped after {done} of {len(steps)} changes, at `{step.change}`"):
+                stopped = f"stopped after {done} of {len(steps)} changes, at `{step.change}`"
+                with _about(stopped), working(f"change {done + 1} of {len(steps)}"):
                     step.run()
             if not as_json:
                 output.say(step.change)
@@ -50,20 +65,24 @@ def apply(
         output.print_json({"changes": [step.change for step in steps], "unlisted": kept})
         return
     if kept:
-        names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if len(kept) > 5 else "")
-        output.say(f"kept, although the file lacks them (--prune deletes): {names}")
-    changes = f"{len(steps)} change{'s' * (len(steps) != 1)}"
+        output.say(f"kept, although the file lacks them (--prune deletes): {output.some(kept)}")
+    changes = output.count(len(steps), "change")
     output.say(f"{'would make' if dry_run else 'made'} {changes}" if steps else "no changes")
 
 
-def export(registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False) -> None:
+def export(connection: options.Connection, as_json: options.Json = False) -> None:
     """Print the catalog as a file for `apply`."""
-    with Client(registry) as client:
-        entries = [describe(each, client.versions(each.name)) for each in client.adapters()]
+    entries = []
+    with connection.open() as client, working("listing the adapters") as activity:
+        adapters = client.adapters()
+        for number, adapter in enumerate(adapters, 1):
+            activity.doing(f"reading {adapter.name}, {number} of {len(adapters)}")
+            entries.append(describe(adapter, client.versions(adapter.name)))
     if as_json:
         output.print_json({"adapters": entries})
     else:
         sys.stdout.buffer.write(write_catalog(entries).encode())
+        sys.stdout.flush()
 
 
 def _read(file: Path) -> list[AdapterSpec]:

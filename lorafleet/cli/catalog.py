@@ -7,25 +7,24 @@ import typer
 
 from lorafleet.catalog import Adapter, Pin, Version
 from lorafleet.cli import options, output
+from lorafleet.cli.confirming import confirm, should_ask
+from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import Client
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
-from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
 def list_adapters(
-    text: Annotated[
-        str, typer.Argument(help="Only with this in the name or description.", show_default=False)
-    ] = "",
+    connection: options.Connection,
+    text: Annotated[str, typer.Argument(help="Only with this in the name or description.")] = "",
     base_model: Annotated[str, typer.Option(help="Only with a version for this model.")] = "",
     license: Annotated[str, typer.Option(help="Only with a version under it, or `unknown`.")] = "",
     label: options.Labels = None,
-    registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
     """List the adapters."""
     labels = options.parse_labels(label)
-    with Client(registry) as client:
+    with connection.open() as client:
         adapters = client.adapters(base_model=base_model, license=license, labels=labels, text=text)
     if as_json:
         output.print_json(adapters)
@@ -34,21 +33,20 @@ def list_adapters(
     advice = "no adapters; add one with `lorafleet register NAME URI`"
     if text or base_model or license or labels:
         advice = "no adapter matches"
-    output.print_table(headers, map(_adapter_row, adapters), advice)
+    spare = ("UPDATED", "STRENGTH", "BASE MODEL")
+    Table(headers, map(_adapter_row, adapters), advice, spare).print()
 
 
-def show(
-    name: options.Name, registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False
-) -> None:
+def show(connection: options.Connection, name: options.Name, as_json: options.Json = False) -> None:
     """Show an adapter, its versions and where they are resident."""
-    with Client(registry) as client:
+    with connection.open() as client:
         adapter, versions = client.get(name), client.versions(name)
         inventory = client.inventory(name=name)
     if as_json:
         output.print_json({"adapter": adapter, "versions": versions, "inventory": inventory})
         return
     latest = adapter.latest
-    output.print_fields(
+    print_fields(
         {
             "name": adapter.name,
             "description": adapter.description,
@@ -62,23 +60,29 @@ def show(
     )
     output.say("")
     headers = ("VERSION", "ALIASES", "DIGEST", "SIZE", "RANK", "LICENSE", "CREATED", "URI")
-    output.print_table(headers, (_version_row(adapter, v) for v in versions), "no versions")
+    rows = (_version_row(adapter, version) for version in versions)
+    Table(headers, rows, "no versions", spare=("RANK",)).print()
 
 
 def update(
+    connection: options.Connection,
     name: options.Name,
-    description: Annotated[str | None, typer.Option(help="Free text for people.")] = None,
+    description: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Free text for people.")
+    ] = None,
     label: options.Labels = None,
     default_strength: options.DefaultStrength = None,
     min_strength: options.MinStrength = None,
     max_strength: options.MaxStrength = None,
-    registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
-    """Change an adapter's description or strengths, or replace its labels."""
+    """Change an adapter's description, labels or strengths.
+
+    The labels that are given replace all that it had.
+    """
     if not label and {description, default_strength, min_strength, max_strength} == {None}:
         raise typer.BadParameter("give --description, --label or a strength to change")
-    with Client(registry) as client:
+    with connection.open() as client:
         adapter = client.update(
             name,
             description=description,
@@ -94,14 +98,31 @@ def update(
 
 
 def delete(
+    connection: options.Connection,
     name: options.Name,
     force: Annotated[bool, typer.Option("--force", help="Even if it is pinned.")] = False,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    yes: options.Yes = False,
 ) -> None:
-    """Delete an adapter with all its versions. Your files are left alone."""
-    with Client(registry) as client:
-        client.delete(name, force=force)
+    """Delete an adapter with all its versions.
+
+    Your files are left alone. The store's copies stay until `lorafleet gc`.
+    """
+    with connection.open() as client:
+        etag = _confirm_delete(client, name, force) if should_ask(yes) else ""
+        client.delete(name, force=force, etag=etag)
     output.say(f"deleted {name}")
+
+
+def _confirm_delete(client: Client, name: str, force: bool) -> str:
+    """Returns the etag of what was agreed to, so that a version pushed meanwhile is not lost."""
+    adapter = client.get(name)
+    if force or not adapter.pins:  # or else the registry refuses
+        facts = [f"pinned: {pin}" for pin in adapter.pins]
+        if holders := sorted({entry.worker for entry in client.inventory(name=name)}):
+            facts.append(f"held by {output.some(holders)}")
+        versions = output.count(len(client.versions(name)), "version")
+        confirm(f"Delete {adapter.name} and its {versions}?", facts)
+    return adapter.etag
 
 
 def _strengths(adapter: Adapter) -> str:

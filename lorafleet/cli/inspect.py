@@ -8,6 +8,8 @@ import typer
 
 from lorafleet.cli import options, output
 from lorafleet.cli.daemon import needs_extra
+from lorafleet.cli.progress import working
+from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import absolute_uri
 from lorafleet.errors import UnusableFileError
 from lorafleet.manifest import Layout, ModuleKind, ModuleSpec
@@ -22,16 +24,20 @@ def inspect(
         str,
         typer.Argument(metavar="PATH_OR_URI", help="An adapter's folder, weights file or config."),
     ],
-    alpha: Annotated[float | None, typer.Option(help="In place of the files' own alpha.")] = None,
+    alpha: options.Alpha = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say what an adapter's files are, and whether they would be accepted. Needs no registry."""
+    """Say what an adapter's files are, and if they are usable.
+
+    It makes the checks that `register` would, and needs no registry.
+    """
     with needs_extra("files"):
         from lorafleet.scan import scan
         from lorafleet.storage import Storage, parse_location
 
     try:
-        adapter = scan(Storage(), parse_location(absolute_uri(source)), alpha=alpha)
+        with working("reading and hashing"):
+            adapter = scan(Storage(), parse_location(absolute_uri(source)), alpha=alpha)
     except UnusableFileError as error:
         if as_json:
             output.print_json({"accepted": False, "error": str(error)})
@@ -63,7 +69,7 @@ def _report(adapter: "ScannedAdapter") -> dict[str, object]:
 
 def _print(adapter: "ScannedAdapter") -> None:
     layout = adapter.manifest.layout
-    output.print_fields(
+    print_fields(
         {
             "file": adapter.location,
             "dialect": layout.dialect,
@@ -77,7 +83,7 @@ def _print(adapter: "ScannedAdapter") -> None:
     )
     output.say("")
     headers = ("MODULES", "KIND", "RANK", "SCALE", "FOR EXAMPLE")
-    output.print_table(headers, _module_rows(layout.modules), "no modules")
+    Table(headers, _module_rows(layout.modules), "no modules").print()
     output.say("\nit would be accepted")
     output.warn(adapter.warnings)
 

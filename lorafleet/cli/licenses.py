@@ -1,14 +1,16 @@
 """The commands on licence terms."""
 
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from lorafleet.cli import options, output
-from lorafleet.client import Client
+from lorafleet.cli import candidates, options, output
+from lorafleet.cli.confirming import confirm, should_ask
+from lorafleet.cli.tables import Table
 from lorafleet.licensing import Impact
-from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
 class Verdict(StrEnum):
@@ -16,9 +18,9 @@ class Verdict(StrEnum):
     DENY = "deny"
 
 
-def licenses(registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Json = False) -> None:
-    """List the pools' licence policies and the base models' licences."""
-    with Client(registry) as client:
+def licenses(connection: options.Connection, as_json: options.Json = False) -> None:
+    """List the pools' policies and the base models' licences."""
+    with connection.open() as client:
         licensing = client.licensing()
     if as_json:
         output.print_json(licensing)
@@ -28,58 +30,82 @@ def licenses(registry: options.Registry = DEFAULT_REGISTRY, as_json: options.Jso
         for pool, p in licensing.policies.items()
     )
     advice = "every pool may serve everything; change that with `lorafleet policy`"
-    output.print_table(("POOL", "ALLOW", "DENY", "UNKNOWN"), rows, advice)
+    Table(("POOL", "ALLOW", "DENY", "UNKNOWN"), rows, advice).print()
     output.say("")
     advice = "no base model's licence is recorded; add one with `lorafleet base-license`"
-    output.print_table(("BASE MODEL", "LICENSE"), licensing.base_licenses.items(), advice)
+    Table(("BASE MODEL", "LICENSE"), licensing.base_licenses.items(), advice).print()
 
 
 def policy(
-    pool: Annotated[str, typer.Argument(help="The pool whose whole policy is replaced.")],
+    connection: options.Connection,
+    pool: Annotated[
+        str,
+        typer.Argument(
+            help="The pool whose whole policy is replaced.", autocompletion=candidates.pools
+        ),
+    ],
     allow: Annotated[
         list[str] | None, typer.Option(metavar="ID[,…]", help="Only these; * is any text.")
     ] = None,
     deny: Annotated[list[str] | None, typer.Option(metavar="ID[,…]", help="Never these.")] = None,
     unknown: Annotated[
         Verdict | None,
-        typer.Option(help="Versions with no licence; by default denied if there is an --allow."),
+        typer.Option(
+            metavar="allow|deny", help="Versions with no licence; an --allow denies them."
+        ),
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Allow everything.")] = False,
     dry_run: options.DryRun = False,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Set which licences a pool may serve. Its workers unload the rest."""
+    """Set which licences a pool may serve.
+
+    Its workers unload the rest. For example:
+
+        lorafleet policy prod --allow 'Apache-2.0,MIT' --dry-run
+    """
     if clear == bool(allow or deny or unknown):
         raise typer.BadParameter(
             "give --allow, --deny or --unknown, or else --clear; `lorafleet licenses` lists them"
         )
-    with Client(registry) as client:
-        impact = client.set_policy(
+    with connection.open() as client:
+        change = partial(
+            client.set_policy,
             pool,
             allow=_split(allow),
             deny=_split(deny),
             allow_unknown=None if unknown is None else unknown is Verdict.ALLOW,
-            validate_only=dry_run,
         )
+        impact = _carry_out(change, dry_run=dry_run, yes=yes)
     _print_impact(impact, f"the policy of pool {pool}", dry_run=dry_run, as_json=as_json)
 
 
 def base_license(
+    connection: options.Connection,
     base_model: Annotated[str, typer.Argument(help="As versions name it.")],
     license: Annotated[str, typer.Argument(help="Its licence; `unknown` removes the record.")],
     dry_run: options.DryRun = False,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    yes: options.Yes = False,
     as_json: options.Json = False,
 ) -> None:
-    """Record a base model's licence, which then binds its adapters too."""
-    with Client(registry) as client:
-        impact = client.set_base_license(base_model, license, validate_only=dry_run)
+    """Record a base model's licence, which binds its adapters too."""
+    with connection.open() as client:
+        change = partial(client.set_base_license, base_model, license)
+        impact = _carry_out(change, dry_run=dry_run, yes=yes)
     _print_impact(impact, f"the licence of {base_model}", dry_run=dry_run, as_json=as_json)
 
 
 def _split(lists: list[str] | None) -> list[str]:
     return [item.strip() for each in lists or () for item in each.split(",")]
+
+
+def _carry_out(change: Callable[..., Impact], *, dry_run: bool, yes: bool) -> Impact:
+    if not dry_run and should_ask(yes) and (forbidden := change(validate_only=True).forbidden):
+        refs = output.some(sorted({f"{entry.name}:{entry.version}" for entry in forbidden}))
+        workers = output.count(len({entry.worker for entry in forbidden}), "worker")
+        confirm(f"This stops {workers} from serving {refs}. Go on?")
+    return change(validate_only=dry_run)
 
 
 def _print_impact(impact: Impact, what: str, *, dry_run: bool, as_json: bool) -> None:
@@ -93,4 +119,4 @@ def _print_impact(impact: Impact, what: str, *, dry_run: bool, as_json: bool) ->
         for e in impact.forbidden
     )
     headers = ("WORKER", "WOULD UNLOAD" if dry_run else "UNLOADS", "PINNED", "WHY")
-    output.print_table(headers, rows, "it forbids nothing that a worker holds")
+    Table(headers, rows, "it forbids nothing that a worker holds").print()

@@ -1,31 +1,100 @@
 """The arguments and options that several commands take."""
 
+import math
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
-Name = Annotated[str, typer.Argument(help="The adapter's name.", show_default=False)]
+from lorafleet.cli import candidates
+from lorafleet.client import Client
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.wire.channels import DEFAULT_REGISTRY, registry_addresses
+
+
+def _addresses(listed: str) -> str:
+    try:
+        registry_addresses(listed)
+    except InvalidArgumentError as error:
+        raise typer.BadParameter(str(error)) from None
+    return listed
+
+
+def _seconds(seconds: float) -> float:
+    if not (math.isfinite(seconds) and 0 < seconds <= 86400):
+        raise typer.BadParameter("give seconds, above 0 and up to 86400")
+    return seconds
+
+
+Name = Annotated[str, typer.Argument(help="The adapter's name.", autocompletion=candidates.names)]
 Ref = Annotated[
-    str, typer.Argument(help="NAME, NAME:3, NAME:ALIAS or NAME@sha256:…", show_default=False)
+    str,
+    typer.Argument(
+        help="NAME, NAME:3, NAME:ALIAS or NAME@sha256:…", autocompletion=candidates.refs
+    ),
 ]
 Registry = Annotated[
-    str, typer.Option(envvar="LORAFLEET_REGISTRY", metavar="HOST:PORT", help="The registry.")
+    str,
+    typer.Option(
+        envvar="LORAFLEET_REGISTRY",
+        metavar="HOST:PORT[,…]",
+        help="The registry, or its replicas.",
+        callback=_addresses,
+        rich_help_panel="Connection",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", envvar="LORAFLEET_JSON", help="Print JSON.")]
-Worker = Annotated[str, typer.Option(help="Only this worker.", show_default=False)]
-Pool = Annotated[str, typer.Option(help="Only the workers of this pool.", show_default=False)]
-Labels = Annotated[
-    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label; may be repeated.")
+Yes = Annotated[
+    bool,
+    typer.Option("--yes", "-y", envvar="LORAFLEET_YES", help="Do not ask. No script is asked."),
 ]
-DefaultStrength = Annotated[
-    float | None, typer.Option(help="For requests that give none; 1 for a new adapter.")
-]
-MinStrength = Annotated[float | None, typer.Option(help="The lowest allowed; 0 for a new adapter.")]
-MaxStrength = Annotated[float | None, typer.Option(help="The highest allowed; 2 for a new one.")]
 DryRun = Annotated[
     bool,
     typer.Option("--dry-run", "--validate-only", help="Say what would happen; change nothing."),
 ]
+Worker = Annotated[str, typer.Option(help="Only this worker.", autocompletion=candidates.workers)]
+Pool = Annotated[
+    str, typer.Option(help="Only the workers of this pool.", autocompletion=candidates.pools)
+]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label; may be repeated.")
+]
+Alpha = Annotated[float | None, typer.Option(help="In place of the files' own alpha.")]
+DefaultStrength = Annotated[
+    float | None, typer.Option(metavar="X", help="For requests that give none; 1 at first.")
+]
+MinStrength = Annotated[
+    float | None, typer.Option(metavar="X", help="The lowest allowed; 0 at first.")
+]
+MaxStrength = Annotated[
+    float | None, typer.Option(metavar="X", help="The highest allowed; 2 at first.")
+]
+Warm = Annotated[
+    bool, typer.Option("--warm", help="First load it wherever the old version is held.")
+]
+Timeout = Annotated[
+    float,
+    typer.Option(
+        envvar="LORAFLEET_TIMEOUT",
+        metavar="SECONDS",
+        help="How long to wait for the workers.",
+        callback=_seconds,
+    ),
+]
+Watch = Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")]
+Interval = Annotated[
+    float, typer.Option(metavar="SECONDS", help="How often --watch asks.", callback=_seconds)
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """How to reach the registry. Each field is an option of each command that takes this."""
+
+    registry: Registry = DEFAULT_REGISTRY
+
+    def open(self, timeout: float = 30.0) -> Client:
+        return Client(self.registry, timeout=timeout)
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str] | None:
@@ -35,6 +104,6 @@ def parse_labels(pairs: list[str] | None) -> dict[str, str] | None:
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise typer.BadParameter(f"write KEY=VALUE, not {pair!r}", param_hint="--label")
+            raise typer.BadParameter(f"--label is written KEY=VALUE, not {pair!r}")
         labels[key] = value
     return labels

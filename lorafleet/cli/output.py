@@ -1,26 +1,27 @@
-"""Printing. Whatever users wrote is shown as text, never read as markup or terminal codes."""
+"""Printing. Whatever users wrote is shown as text, never read as markup, codes or formulas."""
 
+import csv
 import dataclasses
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_UNLIMITED_WIDTH = 100_000
+# Control codes, Unicode's other line breaks, and the marks that turn a line's direction.
+_ACTIVE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+_UNSAFE = re.compile(f"[{_ACTIVE}]")
+_UNSAFE_IN_LINE = re.compile(f"[\t\n{_ACTIVE}]")
+# Also after a semicolon, where spreadsheets in much of Europe start a new cell.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
 def say(text: str) -> None:
-    print(_printable(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    print(_printable(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def complain(kind: str, text: str) -> None:
@@ -36,23 +37,20 @@ def print_json(value: object, *, one_line: bool = False) -> None:
     print(json.dumps(value, default=_jsonable, indent=None if one_line else 2), flush=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
-    table = _table(len(headers), headers)
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    if table.rows:
-        _print(table)
-    else:
-        say(empty)
+def print_csv(fields: Sequence[str], records: Iterable[object]) -> None:
+    """A row for each record. Text that a spreadsheet would run gets an apostrophe before it."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(fields)
+    writer.writerows([_csv_cell(getattr(record, field)) for field in fields] for record in records)
+    sys.stdout.flush()
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
-    """Two columns, leaving out the fields that are empty."""
-    table = _table(2, ())
-    for name, value in fields.items():
-        if value not in ("", None):
-            table.add_row(Text(name, style="bold"), _cell(value))
-    _print(table)
+def printable(text: str) -> str:
+    return _UNSAFE.sub(_escape, text)
+
+
+def one_line(text: str) -> str:
+    return _UNSAFE_IN_LINE.sub(_escape, text)
 
 
 def age(time: datetime | None) -> str:
@@ -69,25 +67,26 @@ def short_digest(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 
 
-def _table(width: int, headers: Sequence[str]) -> Table:
-    columns = [Column(header, overflow="fold") for header in headers or [""] * width]
-    return Table(*columns, box=None, pad_edge=False, show_header=bool(headers))
+def count(number: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
-def _cell(value: object) -> Text:
-    return Text("-" if value in ("", None) else _printable(str(value)))
+def some(names: Sequence[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
-def _print(table: Table) -> None:
-    # Piped output is for programs, which want each row on one line.
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
-    with console.capture() as capture:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+def _escape(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]
 
 
-def _printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+def _csv_cell(value: object) -> object:
+    if isinstance(value, str):
+        return _FORMULA.sub(r"\1'", one_line(value))
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="seconds")
+    return str(value).lower() if isinstance(value, bool) else value
 
 
 def _jsonable(value: object) -> object:

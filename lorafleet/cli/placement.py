@@ -4,30 +4,33 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import options, output, waits
-from lorafleet.client import Client
+from lorafleet.cli import candidates, options, output
+from lorafleet.cli.confirming import confirm, should_ask
+from lorafleet.cli.progress import working
+from lorafleet.cli.tables import Table
 from lorafleet.explanations import DEFAULT_WAIT, Phase
-from lorafleet.wire.channels import DEFAULT_REGISTRY
 
-WorkerName = Annotated[str, typer.Argument(help="The worker's name.", show_default=False)]
+WorkerName = Annotated[
+    str, typer.Argument(help="The worker's name.", autocompletion=candidates.workers)
+]
 
 
 def explain(
+    connection: options.Connection,
     ref: options.Ref,
     worker: options.Worker = "",
     pool: options.Pool = "",
-    registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
     """Say, for each worker, why a version is there or is not."""
-    with Client(registry) as client:
+    with connection.open() as client:
         found = client.explain(ref, worker=worker, pool=pool)
     if as_json:
         output.print_json(found)
         return
     rows = ((s.worker, s.verdict.words, "yes" if s.pinned else "", s.detail) for s in found.workers)
     advice = "no workers; start one with `lorafleet agent`"
-    output.print_table(("WORKER", found.ref, "PINNED", "WHY"), rows, advice)
+    Table(("WORKER", found.ref, "PINNED", "WHY"), rows, advice).print()
     words = {Phase.DONE: "met", Phase.UNDER_WAY: "under way", Phase.STUCK: "cannot be met"}
     shown = {(standing.worker, standing.detail) for standing in found.workers}
     for each in found.pins:
@@ -38,26 +41,32 @@ def explain(
 
 
 def drain(
+    connection: options.Connection,
     worker: WorkerName,
-    wait: Annotated[bool, typer.Option(help="Wait until the copies have moved.")] = True,
-    timeout: waits.Timeout = DEFAULT_WAIT,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    wait: Annotated[
+        bool, typer.Option(help="By default it waits until the copies have moved.")
+    ] = True,
+    timeout: options.Timeout = DEFAULT_WAIT,
 ) -> None:
-    """Move a worker's placed copies to other workers, which load them first."""
-    with Client(registry) as client:
-        client.drain(worker, wait=wait, timeout=timeout, on_progress=waits.show_progress())
+    """Move a worker's copies to others, which load them first."""
+    with connection.open() as client, working(f"draining {worker}") as activity:
+        client.drain(worker, wait=wait, timeout=timeout, on_progress=activity.waited)
     output.say(f"{'drained' if wait else 'draining'} {worker}; `lorafleet undrain` undoes that")
 
 
-def undrain(worker: WorkerName, registry: options.Registry = DEFAULT_REGISTRY) -> None:
+def undrain(connection: options.Connection, worker: WorkerName) -> None:
     """Let a drained worker take copies again."""
-    with Client(registry) as client:
+    with connection.open() as client:
         client.undrain(worker)
     output.say(f"{worker} takes copies again")
 
 
-def forget(worker: WorkerName, registry: options.Registry = DEFAULT_REGISTRY) -> None:
-    """Remove a dead worker and its inventory, and replace its copies at once."""
-    with Client(registry) as client:
+def forget(connection: options.Connection, worker: WorkerName, yes: options.Yes = False) -> None:
+    """Remove a dead worker, and replace its copies at once."""
+    with connection.open() as client:
+        # The registry refuses any other, so there is nothing to ask.
+        if should_ask(yes) and any(w.name == worker and not w.connected for w in client.workers()):
+            held = output.count(len(client.inventory(worker=worker)), "version")
+            confirm(f"Forget {worker}, and the {held} that it last reported?")
         client.forget(worker)
     output.say(f"forgot {worker}")

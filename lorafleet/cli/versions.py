@@ -6,23 +6,28 @@ from typing import Annotated
 import typer
 
 from lorafleet.catalog import Event
-from lorafleet.cli import options, output, waits
+from lorafleet.cli import candidates, options, output
+from lorafleet.cli.confirming import confirm, should_ask
+from lorafleet.cli.progress import working
+from lorafleet.cli.tables import Table
 from lorafleet.client import Client
+from lorafleet.errors import RevokedError
 from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.licensing import UNKNOWN
 from lorafleet.refs import LATEST
 from lorafleet.strength import plain
-from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
 def resolve(
+    connection: options.Connection,
     ref: options.Ref,
-    strength: Annotated[float | None, typer.Option(help="Checked against the range.")] = None,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    strength: Annotated[
+        float | None, typer.Option(metavar="X", help="Checked against the range.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Say which version and strength a request would get."""
-    with Client(registry) as client:
+    with connection.open() as client:
         found = client.resolve(ref, strength)
     if as_json:
         output.print_json(found)
@@ -31,19 +36,28 @@ def resolve(
 
 
 def alias(
+    connection: options.Connection,
     name: options.Name,
-    alias: Annotated[str, typer.Argument(help="Such as prod, or latest.")],
+    alias: Annotated[
+        str, typer.Argument(help="Such as prod, or latest.", autocompletion=candidates.aliases)
+    ],
     version: Annotated[int, typer.Argument(min=1, max=2**31 - 1, help="The version's number.")],
     expected_version: Annotated[
         int | None,
-        typer.Option(min=0, max=2**31 - 1, help="Only if it is there now; 0: only if it is new."),
+        typer.Option(
+            min=0, max=2**31 - 1, metavar="N", help="Only if it is there now; 0: only if it is new."
+        ),
     ] = None,
-    warm: waits.Warm = False,
-    timeout: waits.Timeout = DEFAULT_WAIT,
-    registry: options.Registry = DEFAULT_REGISTRY,
+    warm: options.Warm = False,
+    timeout: options.Timeout = DEFAULT_WAIT,
 ) -> None:
-    """Point an alias at a version."""
-    with Client(registry) as client:
+    """Point an alias at a version.
+
+    For example, so that no request waits for version 4 to load:
+
+        lorafleet alias sql-helper prod 4 --warm
+    """
+    with connection.open() as client, working(f"moving {name}:{alias}") as activity:
         client.set_alias(
             name,
             alias,
@@ -51,39 +65,44 @@ def alias(
             expected_version=expected_version,
             warm=warm,
             timeout=timeout,
-            on_progress=waits.show_progress(),
+            on_progress=activity.waited,
         )
     output.say(f"{name}:{alias} is now version {version}")
 
 
 def rollback(
+    connection: options.Connection,
     name: options.Name,
-    alias: Annotated[str, typer.Argument(help="The alias to move back.")] = LATEST,
+    alias: Annotated[
+        str, typer.Argument(help="The alias to move back.", autocompletion=candidates.aliases)
+    ] = LATEST,
     expected_version: Annotated[
-        int | None, typer.Option(min=1, max=2**31 - 1, help="Only if it is there now.")
+        int | None, typer.Option(min=1, max=2**31 - 1, metavar="N", help="Only if it is there now.")
     ] = None,
-    registry: options.Registry = DEFAULT_REGISTRY,
 ) -> None:
-    """Move an alias back to the version that it named before, skipping revoked ones."""
+    """Move an alias back to the version that it named before.
+
+    Revoked versions are skipped. Each further call goes one step further back.
+    """
     if ":" in name and alias == LATEST:
         name, _, alias = name.partition(":")
-    with Client(registry) as client:
+    with connection.open() as client:
         version = client.rollback(name, alias, expected_version=expected_version)
     output.say(f"{name}:{alias} is now version {version.number}")
 
 
 def correct(
+    connection: options.Connection,
     ref: options.Ref,
     license: Annotated[str | None, typer.Option(help="An expression, or `unknown`.")] = None,
     base_model: Annotated[str | None, typer.Option(help="The model it was trained on.")] = None,
     source_url: Annotated[str | None, typer.Option(help="A page about where it came from.")] = None,
-    registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
     """Correct a version's licence, base model or source URL."""
     if license is None and base_model is None and source_url is None:
         raise typer.BadParameter("give --license, --base-model or --source-url")
-    with Client(registry) as client:
+    with connection.open() as client:
         done = client.correct(ref, license=license, base_model=base_model, source_url=source_url)
     if as_json:
         output.print_json(done)
@@ -93,13 +112,15 @@ def correct(
 
 
 def revoke(
+    connection: options.Connection,
     ref: options.Ref,
     reason: Annotated[str, typer.Option(help="Shown to whoever asks for it afterwards.")] = "",
-    registry: options.Registry = DEFAULT_REGISTRY,
+    yes: options.Yes = False,
 ) -> None:
     """Stop a version from being served, for good."""
-    with Client(registry) as client:
-        version = client.revoke(ref, reason)
+    with connection.open() as client:
+        agreed = _confirm_revoke(client, ref) if should_ask(yes) else ref
+        version = client.revoke(agreed, reason)
         aliases = client.get(version.name).aliases
     output.say(f"revoked {version.ref}")
     output.warn(
@@ -110,29 +131,47 @@ def revoke(
 
 
 def events(
-    name: Annotated[str, typer.Argument(help="Only this adapter's.", show_default=False)] = "",
+    connection: options.Connection,
+    name: Annotated[
+        str, typer.Argument(help="Only this adapter's.", autocompletion=candidates.names)
+    ] = "",
     after: Annotated[
-        int | None, typer.Option(min=0, max=2**62, help="Only after this revision.")
+        int | None,
+        typer.Option(min=0, max=2**62, metavar="REVISION", help="Only after this revision."),
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Wait for more.")] = False,
-    registry: options.Registry = DEFAULT_REGISTRY,
     as_json: options.Json = False,
 ) -> None:
     """List who changed what, and when."""
-    with Client(registry) as client:
+    with connection.open() as client:
         if follow:
             for event in client.watch(after_revision=after, name=name):
                 if as_json:
                     output.print_json(event, one_line=True)
                 else:
-                    output.say("  ".join(map(str, _event_row(event))))
+                    output.say(output.one_line("  ".join(map(str, _event_row(event)))))
             return
         found = client.events(after_revision=after, name=name)
     if as_json:
         output.print_json(found)
     else:
         headers = ("REVISION", "TIME", "ACTOR", "NAME", "EVENT", "DETAILS")
-        output.print_table(headers, map(_event_row, found), "no events")
+        Table(headers, map(_event_row, found), "no events", spare=("ACTOR",)).print()
+
+
+def _confirm_revoke(client: Client, ref: str) -> str:
+    """Returns the very version that was agreed to: an alias may move while the question waits."""
+    try:
+        found = client.resolve(ref)
+    except RevokedError:
+        return ref
+    facts = [
+        f"requests for {found.name}:{alias} will fail until that alias is moved"
+        for alias, number in client.get(found.name).aliases.items()
+        if number == found.version
+    ]
+    confirm(f"Revoke {found.name}:{found.version} for good?", facts)
+    return f"{found.name}@{found.digest}"
 
 
 def _event_row(event: Event) -> Sequence[object]:
