@@ -1,0 +1,74 @@
+"""A replica's metrics. No label takes an adapter's or a worker's name."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from lorafleet.errors import LorafleetError
+from lorafleet.exposition import Page
+from lorafleet.fleet import Worker
+from lorafleet.registry.call_tally import CallTally
+from lorafleet.registry.feed import Feed
+from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.resolving import CatalogEntry
+
+#: Well inside Prometheus's default timeout: a scrape matters most when the database hangs.
+_PATIENCE_SECONDS = 3.0
+
+
+class Metrics:
+    """It belongs to the event loop's thread."""
+
+    def __init__(self, feed: Feed, fleet: FleetStore, calls: CallTally) -> None:
+        self._feed = feed
+        self._fleet = fleet
+        self._calls = calls
+        self._reading: asyncio.Task[list[Worker] | None] | None = None
+
+    async def render(self) -> bytes:
+        """In the format of `lorafleet.exposition.CONTENT_TYPE`."""
+        page, workers = Page("registry"), await self._workers()
+        page.gauge("database_up", "1 if the database answered this scrape.", workers is not None)
+        page.gauge("revision", "The last event that it has read.", self._feed.position.revision)
+        if workers is not None:
+            states = Counter(connected=0, draining=0, silent=0, lost=0)
+            states.update(map(_state, workers))
+            page.gauge("workers", "The whole fleet's workers.", states, "state")
+        _add_catalog(page, list(self._feed.catalog.values()))
+        _add_calls(page, self._calls)
+        return page.render()
+
+    async def _workers(self) -> list[Worker] | None:
+        """Scrapes share one read, so a database that hangs ties up one thread."""
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(asyncio.to_thread(self._read_workers))
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.shield(self._reading), _PATIENCE_SECONDS)
+        return None
+
+    def _read_workers(self) -> list[Worker] | None:
+        try:
+            return self._fleet.workers()
+        except LorafleetError:
+            return None
+
+
+def _state(worker: Worker) -> str:
+    if worker.connected:
+        return "draining" if worker.draining else "connected"
+    return "lost" if worker.lost else "silent"
+
+
+def _add_catalog(page: Page, entries: list[CatalogEntry]) -> None:
+    pins = [pin for entry in entries for pin in entry.adapter.pins]
+    unplaced = sum(max(0, pin.copies - len(pin.placed)) for pin in pins)
+    page.gauge("adapters", "Adapters in the catalog.", len(entries))
+    page.gauge("versions", "Their versions.", sum(len(entry.versions) for entry in entries))
+    page.gauge("pins", "Their pins.", len(pins))
+    page.gauge("unplaced_copies", "Copies that pins ask for and no worker can take.", unplaced)
+
+
+def _add_calls(page: Page, calls: CallTally) -> None:
+    page.counter("rpcs", "Calls that have ended.", calls.ended.read(), "method", "code")
+    page.gauge("rpcs_under_way", "Open calls and streams.", calls.under_way.read(), "method")
+    page.histogram("rpc_seconds", "How long calls took, streams aside.", calls.durations, "method")

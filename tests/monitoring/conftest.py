@@ -1,0 +1,15 @@
+import pytest
+
+from tests.support.processes import free_port
+from tests.support.scraping import Scrape
+
+
+@pytest.fixture
+def port():
+    """The HTTP address for the test's agent."""
+    return f"127.0.0.1:{free_port()}"
+
+
+@pytest.fixture
+def scrape(port):
+    return lambda: Scrape(port, "agent")

@@ -1,0 +1,67 @@
+"""The agent's metrics. No label takes an adapter's name, so any catalog costs the same."""
+
+from lorafleet.exposition import Page
+from lorafleet.fleet import Worker
+from lorafleet.footprints import Footprint
+from lorafleet.worker_agent.census import Census
+from lorafleet.worker_agent.dispatcher import Dispatcher
+from lorafleet.worker_agent.pins import Pins
+from lorafleet.worker_agent.readiness import PinCounts, Readiness, count_pins
+from lorafleet.worker_agent.tally import Tally
+
+
+def render(worker: Worker, dispatcher: Dispatcher, pins: Pins, readiness: Readiness) -> bytes:
+    page = Page("agent", worker=worker.name, pool=worker.pool, device=worker.device)
+    catalog = dispatcher.catalog
+    page.gauge("ready", "1 if /readyz answers 200.", readiness.obstacle() is None)
+    revision = catalog.position.revision if catalog.position else 0
+    page.gauge("revision", "The last event of the registry that it has applied.", revision)
+    staleness = catalog.freshness.staleness()
+    page.gauge("staleness_seconds", "How long the registry has been silent.", staleness)
+    _add_requests(page, dispatcher.cache.tally)
+    _add_loads(page, dispatcher.cache.tally)
+    _add_contents(page, dispatcher.cache.census())
+    _add_pins(page, count_pins(pins))
+    return page.render()
+
+
+def _add_requests(page: Page, tally: Tally) -> None:
+    granted = {tier: spread.at_most[-1] for tier, spread in tally.waits.read().items()}
+    granted["device"] += tally.hits
+    page.counter("requests", "Granted requests, by where their weights were.", granted, "tier")
+    refusals = tally.refusals.read()
+    page.counter("request_failures", "Requests that got no lease.", refusals, "reason")
+    page.histogram("wait_seconds", "The waits of requests that had to wait.", tally.waits, "tier")
+
+
+def _add_loads(page: Page, tally: Tally) -> None:
+    page.histogram("load_phase_seconds", "The parts of loads.", tally.phases, "phase")
+    loaded, failures = tally.loaded_bytes.read(), tally.load_failures.read()
+    page.counter("loaded_bytes", "Bytes that entered the host tier.", loaded, "source")
+    page.counter("load_failures", "Loads that failed, after their retries.", failures, "reason")
+    page.counter("evictions", "Versions that left to make room.", tally.evictions.read(), "tier")
+
+
+def _add_contents(page: Page, census: Census) -> None:
+    page.gauge("budget_bytes", "The budget.", _by_tier(census.budget), "tier")
+    page.gauge("used_bytes", "Bytes in use or reserved.", _by_tier(census.used), "tier")
+    page.gauge("held_bytes", "Bytes that cannot be evicted now.", _by_tier(census.held), "tier")
+    page.gauge("pinned_bytes", "Bytes set aside for pins.", _by_tier(census.pinned), "tier")
+    versions = {"device": census.on_device, "host": census.in_host}
+    page.gauge("versions", "Resident versions.", versions, "tier")
+    page.gauge("leases", "Leases that are held.", census.leases)
+    page.gauge("loads", "Loads that are queued or running.", census.loads)
+
+
+def _add_pins(page: Page, pins: PinCounts) -> None:
+    states = {
+        "resident": pins.resident,
+        "loading": pins.loading,
+        "failed": pins.failed.total(),
+        "skipped": pins.skipped,
+    }
+    page.gauge("pins", "Versions that are pinned to this worker.", states, "state")
+
+
+def _by_tier(sizes: Footprint) -> dict[str, int]:
+    return {"device": sizes.device, "host": sizes.host}
