@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 ENGINES_ENV ?= .tools/engines
 FASTVIDEO ?= .tools/fastvideo
 
-# Where .ci/run puts MinIO, grpcurl, buf and Compose. Programs already on PATH come first.
+# Where .ci/run puts the programs that tests need. Programs already on PATH come first.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
 .PHONY: help install demo test chaos test-engines lint protos bench bench-engines gpu

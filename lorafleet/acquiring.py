@@ -73,9 +73,13 @@ class Request:
             self.has_ended, self._leases, self._error = True, leases, error
             callback, self._on_end = self._on_end, None
             self._expire = self._cancel = None  # they refer back to us, and would delay freeing
+        self._note_end(leases, error)
         if callback:
             callback()
         return True
+
+    def _note_end(self, leases: Sequence[Lease], error: LorafleetError | None) -> None:
+        """For a subclass that keeps count."""
 
 
 class LeaseSource(ABC):

@@ -45,6 +45,7 @@ from lorafleet.worker_agent.pins import Pins
 from lorafleet.worker_agent.rollouts import Rollouts
 from lorafleet.worker_agent.sidecar import Sidecar
 from lorafleet.worker_agent.subscription import Subscription
+from lorafleet.worker_agent.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class Agent(LeaseSource):
         group: A group, by name or number, that may use the socket and read the host tier. By
             default only the agent's own user may.
         engine_url: Where this worker's engine takes requests, which routers are told.
+        http: HOST:PORT, on which to serve `/metrics`, `/livez` and `/readyz`.
         max_loads: How many loads may make progress at once.
         stall_timeout: The seconds without progress after which a load is killed and retried.
         max_staleness: Refuse new leases once the registry has been silent for this many seconds.
@@ -91,6 +93,7 @@ class Agent(LeaseSource):
         socket: str | os.PathLike[str] | None = None,
         group: str | int | None = None,
         engine_url: str | None = None,
+        http: str | None = None,
         max_loads: int = 4,
         stall_timeout: float = 60.0,
         max_staleness: float | None = None,
@@ -132,7 +135,7 @@ class Agent(LeaseSource):
             parts.callback(host.close)
             catalog = LocalCatalog(host.folder, registries, pool, freshness)
             parts.callback(catalog.close)
-            downloader = Downloader(host, stall_timeout)
+            downloader, tally = Downloader(host, stall_timeout), Tally()
             fetcher = Fetcher(
                 host,
                 tier_device,
@@ -140,8 +143,9 @@ class Agent(LeaseSource):
                 lambda d: subscription.manifest(d),
                 base,
                 stall_timeout,
+                tally,
             )
-            cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads)
+            cache = Cache(budget, host, tier_device, downloader, fetcher.fetch, max_loads, tally)
             parts.callback(cache.close)
             pins = Pins(cache, catalog, worker)
             parts.callback(pins.close)
@@ -156,6 +160,11 @@ class Agent(LeaseSource):
             if socket is not None:
                 sidecar = Sidecar(Path(socket), self._dispatcher, audience)
                 parts.callback(sidecar.close)
+            if http is not None:
+                # Only now: prometheus-client reads variables on import that an engine sets later.
+                from lorafleet.worker_agent.monitor import Monitor
+
+                parts.callback(Monitor(http, worker, self._dispatcher, pins).close)
             subscription.start()
             self._parts = parts.pop_all()
         atexit.register(self.close)

@@ -8,7 +8,7 @@ for bookkeeping at most.
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -27,6 +27,7 @@ from lorafleet.errors import (
 from lorafleet.footprints import Footprint
 from lorafleet.weights import Weights
 from lorafleet.worker_agent import room_errors
+from lorafleet.worker_agent.census import Census
 from lorafleet.worker_agent.contents import Contents
 from lorafleet.worker_agent.daemon_pool import DaemonPool
 from lorafleet.worker_agent.derivations import Derivation, Derivations
@@ -39,6 +40,7 @@ from lorafleet.worker_agent.load_queue import Load, LoadQueue, Priority
 from lorafleet.worker_agent.policy import CachePolicy
 from lorafleet.worker_agent.slots import Claim, Resident, Slot, Status
 from lorafleet.worker_agent.spares import Spares
+from lorafleet.worker_agent.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,9 @@ class Cache:
         downloader: Downloader,
         fetch: Callable[[Attempt], HostCopy],
         max_loads: int,
+        tally: Tally,
     ) -> None:
+        self.tally = tally
         self._device = device
         self._downloader = downloader
         self._loads = LoadQueue(fetch, max_loads, self._load_started, self._load_ended)
@@ -62,7 +66,7 @@ class Cache:
 
         self._lock = threading.Lock()
         self._policy = policy = CachePolicy(budget)
-        self.contents = Contents(policy, host, janitor)
+        self.contents = Contents(policy, host, janitor, tally)
         self._slots = self.contents.slots
         self._spares = Spares(
             self._lock, policy, self.contents, janitor, downloader, self._is_quiet
@@ -138,6 +142,12 @@ class Cache:
         resident = slot.resident if slot else None
         return resident is not None and resident.is_intact()
 
+    def slowest_tier(self, digests: Iterable[str]) -> str:
+        slots = [self._slots.get(digest) for digest in digests]
+        if not all(slot and slot.host for slot in slots):
+            return "storage"
+        return "device" if all(slot and slot.resident for slot in slots) else "host"
+
     def claim(self, claim: Claim) -> None:
         known = filter(None, map(self._slots.get, claim.versions))
         damaged = [(slot, slot.damage()) for slot in known]
@@ -193,6 +203,10 @@ class Cache:
             for digest in used:
                 del self._used[digest]
         return used
+
+    def census(self) -> Census:
+        with self._lock:
+            return Census.take(self._policy, self._slots.values())
 
     def lease_count(self) -> int:
         with self._lock:
@@ -300,6 +314,7 @@ class Cache:
                 return
             claim.holds_device = True
             demoted = [self.contents.demote(self._slots[victim]) for victim in victims]
+            self.tally.evictions.add("device", len(victims))
 
         if absent := [slot for slot in slots if slot.resident is None]:
             self._need_promotion([slot for slot in absent if not slot.is_promoting], demoted)
@@ -375,6 +390,7 @@ class Cache:
             self._let_go(slot, device=False)
 
     def _load_started(self, load: Load) -> None:
+        self.tally.phases.add("queue", time.monotonic() - load.create_time)
         with self._lock:
             self.contents.on_change(load.version.digest)
         self._janitor.wait()  # what was evicted for it must be gone before it takes new pages
@@ -385,9 +401,12 @@ class Cache:
             slot.load = None
             if isinstance(outcome, HostCopy):
                 slot.host, slot.failures, slot.error = outcome, 0, ""
+                source = "storage" if outcome.was_downloaded else "machine"
+                self.tally.loaded_bytes.add(source, outcome.size)
                 if outcome.was_downloaded:
                     self._spares.downloaded(outcome.size)
             else:
+                self.tally.load_failures.add(outcome.reason)
                 slot.failures, slot.error = load.failures, str(outcome)
                 slot.is_misfit = isinstance(outcome, ModelMismatchError)
                 # Another name for these bytes may have them in a place that works.
@@ -410,12 +429,15 @@ class Cache:
         for slot, host in hosts:
             resident, error = None, None
             try:
-                resident = Resident(next(self._resident_ids), host, self._put_on_device(host))
+                with self.tally.phase("promote"):
+                    resident = Resident(next(self._resident_ids), host, self._put_on_device(host))
             except LorafleetError as caught:
                 error = copy(caught)  # without its traceback, which refers to the weights
             except Exception:
                 log.exception("promoting %s failed", slot.digest)
                 error = LorafleetError("cannot put the adapter on the device; see the agent's log")
+            if error:
+                self.tally.load_failures.add(error.reason)
             with self._editing():
                 slot.is_promoting = False
                 if slot.host is host:  # else it was found damaged meanwhile

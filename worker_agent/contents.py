@@ -15,12 +15,13 @@ from lorafleet.worker_agent.host_tier import HostTier
 from lorafleet.worker_agent.janitor import Janitor
 from lorafleet.worker_agent.policy import CachePolicy
 from lorafleet.worker_agent.slots import Damage, DerivedFile, Resident, Slot
+from lorafleet.worker_agent.tally import Tally
 
 log = logging.getLogger(__name__)
 
 
 class Contents:
-    def __init__(self, policy: CachePolicy, host: HostTier, janitor: Janitor) -> None:
+    def __init__(self, policy: CachePolicy, host: HostTier, janitor: Janitor, tally: Tally) -> None:
         #: Called with each digest whose status may have changed.
         self.on_change: Callable[[str], None] = lambda digest: None
         #: Called with the id of each resident that leaves the device tier.
@@ -30,6 +31,7 @@ class Contents:
         self._policy = policy
         self._host = host
         self._janitor = janitor
+        self._tally = tally
         self._inherit()
 
     def slot_for(self, version: Version) -> Slot:
@@ -108,6 +110,8 @@ class Contents:
         for key in self._derived.keys() & evicted:
             self._drop_derived(key)
         for slot in filter(None, map(self.slots.get, evicted)):
+            self._tally.evictions.add("host")
+            self._tally.evictions.add("device", slot.resident is not None)
             self._drop_files(slot)
             self.tidy(slot)
 
@@ -124,6 +128,7 @@ class Contents:
         idle = [slot for slot in self.slots.values() if self._policy.device.is_idle(slot.digest)]
         for slot in idle:
             self._policy.device.remove(slot.digest)
+        self._tally.evictions.add("device", len(idle))
         return list(filter(None, map(self.demote, idle)))
 
     def distrust(self, slot: Slot, damage: Damage) -> None:

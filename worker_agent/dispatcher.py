@@ -24,6 +24,7 @@ from lorafleet.worker_agent.local_catalog import LocalCatalog
 from lorafleet.worker_agent.resident_lease import ResidentLease
 from lorafleet.worker_agent.slots import Claim
 from lorafleet.worker_agent.subscription import Subscription
+from lorafleet.worker_agent.tally import TalliedRequest
 
 _CLAIMS_PER_REQUEST = 3
 
@@ -39,6 +40,13 @@ class Dispatcher:
         self.subscription = subscription
 
     def request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
+        try:
+            return self._request(selections)
+        except LorafleetError as error:
+            self.cache.tally.refusals.add(error.reason)
+            raise
+
+    def _request(self, selections: Sequence[Selection]) -> Sequence[Lease] | Request:
         self._check_open()
         refs = [(parse_ref(selection.ref), selection.strength) for selection in selections]
         chosen = None
@@ -51,6 +59,7 @@ class Dispatcher:
                 pass
             else:
                 if (leases := self.lease(chosen)) is not None:
+                    self.cache.tally.hits += 1
                     return leases
         miss = _Miss(self, refs)
         if chosen is None:
@@ -112,7 +121,7 @@ class _Miss:
     """A request that has to wait: for the registry, and then for the cache."""
 
     def __init__(self, dispatcher: Dispatcher, refs: Sequence[tuple[Ref, float | None]]) -> None:
-        self.request = Request(self._expire, self._cancel)
+        self.request = TalliedRequest(dispatcher.cache.tally, self._expire, self._cancel)
         self._dispatcher = dispatcher
         self._refs = refs
         self._chosen: Chosen = []
@@ -127,6 +136,7 @@ class _Miss:
         self._chosen = chosen
         self._claims_made += 1
         claim = self._claim = Claim([v for v, _ in chosen], Priority.REQUEST, self._ready)
+        self.request.found_in = self._dispatcher.cache.slowest_tier(claim.versions)
         self._dispatcher.cache.claim(claim)
         if self.request.has_ended:
             self._dispatcher.cache.end(claim)

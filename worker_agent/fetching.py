@@ -23,6 +23,7 @@ from lorafleet.worker_agent.devices import Device, Staged
 from lorafleet.worker_agent.downloading import Downloader, Spare
 from lorafleet.worker_agent.host_tier import HostTier, is_sealed
 from lorafleet.worker_agent.storage_errors import overwritten, without_location
+from lorafleet.worker_agent.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,9 @@ class Fetcher:
         ask_registry: Callable[[str], Manifest | None],
         base_model: BaseModel | None,
         peer_timeout: float,
+        tally: Tally,
     ) -> None:
+        self._tally = tally
         self._host = host
         self._device = device
         self._downloader = downloader
@@ -78,7 +81,7 @@ class Fetcher:
     def fetch(self, attempt: Attempt) -> HostCopy:
         try:
             self._host.mend()
-            manifest = cache(lambda: self._manifest(attempt))
+            manifest = cache(self._tally.phase("manifest")(lambda: self._manifest(attempt)))
             if base := self._base_model:  # before any weights move
                 base.check(manifest().layout)
                 if warning := base.name_warning(attempt.version.base_model):
@@ -132,7 +135,10 @@ class Fetcher:
             self._drop_spare(attempt)
             with ExitStack() as undo:
                 undo.callback(link.unlink, missing_ok=True)
-                if _holds(link, manifest().chunks):
+                chunks = manifest().chunks
+                with self._tally.phase("verify"):
+                    is_verified = _holds(link, chunks)
+                if is_verified:
                     staged = self._stage(link, manifest(), undo, is_filled=True)
                     return self._publish(link, attempt, manifest(), staged, undo, downloaded=False)
             log.warning("not adopting %s: it does not match its registered hashes", copy)
@@ -142,7 +148,7 @@ class Fetcher:
     def _download(self, attempt: Attempt, manifest: Callable[[], Manifest]) -> HostCopy:
         spare, attempt.spare = attempt.spare, None
         version, on_slow = attempt.version, attempt.on_slow
-        with ExitStack() as undo:
+        with self._tally.phase("download"), ExitStack() as undo:
             with self._downloader.download(
                 version, lambda: manifest().chunks, spare, on_slow
             ) as file:

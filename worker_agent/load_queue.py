@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
 
@@ -42,6 +42,7 @@ class Load:
     is_wanted: bool = True
     has_started: bool = False
     last_error: LorafleetError | None = None
+    create_time: float = field(default_factory=time.monotonic)
 
 
 class LoadQueue:

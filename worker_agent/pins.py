@@ -78,6 +78,12 @@ class Pins:
         with self._changed:
             return [Demand(p.version, p.error) for p in self._by_digest.get(digest, ())]
 
+    def standings(self) -> list[tuple[bool, LorafleetError | None]]:
+        """For each pinned version: whether it is held on the device, and how it last failed."""
+        with self._changed:
+            pins = (pinned for same in self._by_digest.values() for pinned in same)
+            return [(p.claim is not None and p.claim.is_ready, p.error) for p in pins]
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True

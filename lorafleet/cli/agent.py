@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting, start_logging
+from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting
+from lorafleet.cli.logs import Format, Level, LogFormat, LogLevel, start_logging
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
@@ -44,6 +45,9 @@ def agent(
     engine_url: Annotated[
         str | None, setting("ENGINE_URL", "URL", "Where routers reach this worker's engine.")
     ] = None,
+    http: Annotated[
+        str | None, setting("HTTP", "HOST:PORT", "Serve /metrics, /livez and /readyz here.")
+    ] = None,
     max_loads: Annotated[int, setting("MAX_LOADS", "N", "Loads that run at once.")] = 4,
     stall_timeout: Annotated[
         float, setting("STALL_TIMEOUT", "SECONDS", "Kill and retry a load that stalls this long.")
@@ -53,9 +57,11 @@ def agent(
         setting("MAX_STALENESS", "SECONDS", "Refuse requests after this long cut off."),
     ] = None,
     drain_timeout: DrainTimeout = 25,
+    log_format: LogFormat = Format.AUTO,
+    log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run the agent of one GPU."""
-    start_logging()
+    start_logging(log_format, log_level)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with needs_extra("agent"), suppress(KeyboardInterrupt):
         from lorafleet.worker_agent import Agent
@@ -73,6 +79,7 @@ def agent(
             socket=socket,
             group=group,
             engine_url=engine_url,
+            http=http,
             max_loads=max_loads,
             stall_timeout=stall_timeout,
             max_staleness=max_staleness,

@@ -1,6 +1,5 @@
 """What the commands that run until they are stopped share."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -30,11 +29,6 @@ DrainTimeout = Annotated[
         callback=_drain_seconds,
     ),
 ]
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("lorafleet").setLevel(logging.INFO)
 
 
 @contextmanager

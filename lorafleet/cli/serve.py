@@ -12,7 +12,8 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting, start_logging
+from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting
+from lorafleet.cli.logs import Format, Level, LogFormat, LogLevel, start_logging
 from lorafleet.client import absolute_uri
 from lorafleet.errors import PreconditionError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
@@ -43,11 +44,13 @@ def serve(
         str, setting("WORKER_GRACE", "AGE", "The silence after which a worker's copies move.")
     ] = f"{DEFAULT_GRACE_SECONDS}s",
     drain_timeout: DrainTimeout = 25,
+    log_format: LogFormat = Format.AUTO,
+    log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run the registry."""
     retention = _parse_age(event_retention, "--event-retention") if event_retention else None
     grace = _parse_age(worker_grace, "--worker-grace")
-    start_logging()
+    start_logging(log_format, log_level)
     with needs_extra("registry"):
         from lorafleet.registry.server import serving, sqlite_url
 
