@@ -8,7 +8,6 @@ import ctypes
 import errno
 import mmap
 import os
-import select
 import sys
 import threading
 import time
@@ -171,18 +170,16 @@ def _ranges(size: int) -> list[range]:
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _end_with_agent(descriptor: int, agent_pid: int) -> None:
-    """Also when a fork of the agent keeps the socket open, or when a read hangs."""
-    hangup = select.poll()
-    hangup.register(descriptor, select.POLLHUP)
-    while not hangup.poll(1000) and os.getppid() == agent_pid:
-        pass
+def _end_with_agent(agent_pid: int) -> None:
+    """For when a fork of the agent keeps our lifeline open."""
+    while os.getppid() == agent_pid:
+        time.sleep(1)
     os._exit(0)
 
 
 def main() -> None:
     descriptor, agent_pid = map(int, sys.argv[1:])
-    threading.Thread(target=_end_with_agent, args=(descriptor, agent_pid), daemon=True).start()
+    threading.Thread(target=_end_with_agent, args=(agent_pid,), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         _Loader(Connection(descriptor)).run()
     os._exit(0)  # the streamer's own teardown can block

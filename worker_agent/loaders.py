@@ -1,6 +1,8 @@
 """The agent's side of its loader processes."""
 
+import fcntl
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -32,16 +34,18 @@ class Loader:
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
+        their_lifeline, self._lifeline = Pipe(duplex=False)
         self._s3_settings: dict[str, str] | None = None
         module = "lorafleet.worker_agent.loader_process"
-        with theirs:
+        with theirs, their_lifeline:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), their_lifeline.fileno()],
                 env=_environment(),
                 start_new_session=True,  # Ctrl-C is for the agent, which then ends its loaders
             )
+            _kill_at_hangup(their_lifeline.fileno(), self._process.pid)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -83,6 +87,7 @@ class Loader:
     def close(self) -> None:
         self.kill()
         self._connection.close()
+        self._lifeline.close()
 
     def _bytes_read(self) -> int:
         """From files and sockets alike. Always 0 on a kernel that keeps no such count."""
@@ -136,6 +141,16 @@ class LoaderPool:
             loader.close()
         for loader in busy:
             loader.kill()  # the thread that is using it sees that, and discards it
+
+
+def _kill_at_hangup(pipe: int, pid: int) -> None:
+    """Have the kernel kill a process when a pipe's other end closes, even one that is frozen.
+
+    PR_SET_PDEATHSIG would not do: it fires when the thread that started the process ends.
+    """
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _environment() -> dict[str, str]:

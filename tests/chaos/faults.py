@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from unittest.mock import patch
 
+from lorafleet.errors import NoRoomError
 from tests.chaos.contents import WEIGHTS, make_content
 from tests.chaos.forks import family, have_ended, send
 from tests.chaos.violations import PATIENCE, Violation, settle
@@ -49,9 +50,9 @@ def _await_end(processes, what):
 
 
 def kill_server(part, scene):
-    processes = _processes(scene, part)
-    send(processes[:1], signal.SIGSTOP)  # or it could start another child meanwhile
+    send(_processes(scene, part)[:1], signal.SIGSTOP)  # or it could start another child meanwhile
     send(processes := _processes(scene, part), signal.SIGKILL)
+    getattr(scene.cluster, part).process.wait(PATIENCE)
     _await_end(processes, part)
     yield
 
@@ -182,9 +183,7 @@ def _held_read(scene):
 def fill_host_tier(scene):
     workers = [w for w in scene.cluster.workers if w.volume is scene.worker.volume]
     with scene.worker.volume.full(lambda: [p for w in workers for p in family(w.agent)]):
-        refusal = scene.ask(timeout=30)  # an eviction may give it the room
-        if refusal and "host tier" not in refusal.message:
-            scene.expect_refusal("host tier", may_succeed=True)
+        scene.expect_refusal("host tier", may_succeed=True)  # an eviction may give it the room
         yield
 
 
@@ -192,7 +191,7 @@ def fill_store(scene):
     replicas = scene.cluster.replicas
     with scene.cluster.store_disk.full(lambda: [p for r in replicas for p in family(r.process)]):
         error = scene.writer.push(scene.writer.new_name())
-        if "cannot write" not in str(error):
+        if not isinstance(error, NoRoomError):
             raise Violation("unclear error", f"a push to a full store gave {error!r}")
         yield
 

@@ -2,6 +2,7 @@
 
 import resource
 import signal
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,9 +20,11 @@ from lorafleet.errors import (
 )
 from lorafleet.worker_agent import devices, load_queue, storage_errors
 from lorafleet.worker_agent import loaders as loader_pool
+from tests.chaos.forks import have_ended
 from tests.support.adapters import write_adapter
 from tests.support.environment import ACCESS_KEY, SECRET_KEY
 from tests.support.leases import WEIGHTS, assert_serves, loaders, slots, use, weights_files
+from tests.support.processes import Process
 from tests.support.proxy import s3_refusal
 from tests.support.waiting import wait_until
 
@@ -197,6 +200,25 @@ def test_loader_that_dies_or_hangs_is_replaced(start_agent, publish_s3, proxy, f
         proxy.stalled.clear()
         assert_serves(request.result(), version)
     assert not loader.is_running()
+
+
+OWNER = """
+import signal
+from lorafleet.worker_agent.loaders import Loader
+loader = Loader()
+loader._process.send_signal(signal.SIGSTOP)
+print(loader._process.pid, flush=True)
+signal.pause()
+"""
+
+
+def test_frozen_loader_dies_with_its_agent(tmp_path):
+    with Process([sys.executable, "-c", OWNER], tmp_path / "log") as owner:
+        owner.wait_until(lambda: owner.log.endswith("\n"))
+        loader = psutil.Process(int(owner.log))
+        wait_until(lambda: loader.status() == psutil.STATUS_STOPPED)
+        owner.kill()
+    wait_until(lambda: have_ended([loader]))
 
 
 def test_loader_that_died_while_idle_costs_no_request(agent, publish):
