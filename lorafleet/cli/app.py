@@ -55,6 +55,7 @@ class _Lorafleet(Group):
             "base-license": "licenses.base_license",
         },
         "Set up": {
+            "doctor": "doctor.doctor",
             "completion": "completion.completion",
         },
     }
@@ -62,6 +63,7 @@ class _Lorafleet(Group):
 
 
 app = typer.Typer(
+    name="lorafleet",
     cls=_Lorafleet,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can show local variables, secrets included

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from lorafleet.errors import InvalidArgumentError
+
 if TYPE_CHECKING:
     from lorafleet.client import Client
 
@@ -46,4 +48,6 @@ def _client(context: typer.Context) -> "Client":
     from lorafleet.cli.options import Connection  # which imports this module
 
     typed = {field.name: context.params[field.name] for field in fields(Connection)}
+    if typed["registry"] is None:  # what completion makes of a value that is refused
+        raise InvalidArgumentError("the registry's address is invalid")
     return Connection(**typed).open(_PATIENCE_SECONDS)

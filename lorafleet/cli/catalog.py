@@ -1,5 +1,6 @@
 """The commands on whole adapters."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from lorafleet.cli import options, output
 from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import Client
+from lorafleet.fleet import InventoryEntry
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
 
@@ -55,7 +57,7 @@ def show(connection: options.Connection, name: options.Name, as_json: options.Js
             "base model": latest and latest.base_model,
             "source": latest and latest.source_url,
             "pins": "\n".join(map(_pin_line, adapter.pins)),
-            "workers": "\n".join(f"{e.worker}: version {e.version} {e.state}" for e in inventory),
+            "workers": "\n".join(_holder_lines(inventory)),
         }
     )
     output.say("")
@@ -160,5 +162,12 @@ def _number(version: Version) -> str:
     return f"{version.number}" + ("" if version.revoked_reason is None else " (revoked)")
 
 
+def _holder_lines(inventory: Sequence[InventoryEntry]) -> list[str]:
+    workers = defaultdict(list)
+    for entry in sorted(inventory, key=lambda entry: (-entry.version, entry.state)):
+        workers[f"version {entry.version} {entry.state}"].append(entry.worker)
+    return [f"{standing} on {output.some(names)}" for standing, names in workers.items()]
+
+
 def _pin_line(pin: Pin) -> str:
-    return f"{pin}: {', '.join(pin.placed) or 'none placed'}" if pin.copies else str(pin)
+    return f"{pin}: {output.some(pin.placed) or 'none placed'}" if pin.copies else str(pin)

@@ -25,8 +25,11 @@ def confirm(question: str, facts: Iterable[str] = ()) -> None:
     for fact in facts:
         output.note(fact)
     print(f"{output.one_line(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.buffer.readline()
-    if not answer.endswith(b"\n"):
-        output.note("")
+    answer = b""
+    try:
+        answer = sys.stdin.buffer.readline()
+    finally:
+        if not answer.endswith(b"\n"):  # after Ctrl-C or Ctrl-D
+            output.note("")
     if answer.strip().lower() not in (b"y", b"yes"):
         raise PreconditionError("not confirmed, so nothing was changed")

@@ -33,7 +33,7 @@ def reported(context: typer.Context) -> Iterator[None]:
         advice = "type it again, or rename the folder"
         raise _ending(MISUSED, f"{quoted(error.object)} is not UTF-8 text; {advice}") from None
     except KeyboardInterrupt:
-        raise _ending(INTERRUPTED, "interrupted; what was done already is not undone") from None
+        raise typer.Exit(INTERRUPTED) from None
     except BrokenPipeError:
         _drop_unwritten_output()
         raise typer.Exit(PIPE_CLOSED) from None

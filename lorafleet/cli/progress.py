@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from lorafleet.cli import output
@@ -48,20 +48,20 @@ class Activity:
 @contextmanager
 def working(what: str) -> Iterator[Activity]:
     """The live line is gone when the block ends. Print nothing inside it."""
-    if not sys.stderr.isatty():
-        yield (activity := Activity(None))
-    else:
-        with _live_line() as live:
-            live.add_task(output.one_line(what), total=None)
+    try:
+        with _live_line(what) if sys.stderr.isatty() else nullcontext() as live:
             yield (activity := Activity(live))
+    except KeyboardInterrupt:
+        output.note("interrupted; what was done already is not undone")
+        raise
     output.warn(activity.passed_over)
 
 
-def _live_line() -> "rich.progress.Progress":
-    from rich import progress  # a tenth of the start-up, which scripts are spared
+def _live_line(what: str) -> "rich.progress.Progress":
+    from rich import progress  # slow to import, which scripts are spared
     from rich.console import Console
 
-    return progress.Progress(
+    live = progress.Progress(
         progress.SpinnerColumn("line"),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.description}", markup=False),
@@ -70,3 +70,5 @@ def _live_line() -> "rich.progress.Progress":
         redirect_stdout=False,
         redirect_stderr=False,
     )
+    live.add_task(output.one_line(what), total=None)
+    return live

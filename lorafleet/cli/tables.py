@@ -45,7 +45,7 @@ class Table:
         *padded, final = widths
         for row in rows:
             start = "".join(row[i] + " " * (widths[i] - _length(row[i])) + _GAP for i in padded)
-            yield from _hanging(start, row[final], width)
+            yield from hanging(start, row[final], width)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
@@ -55,14 +55,15 @@ def print_fields(fields: Mapping[str, object]) -> None:
     for name, text in shown.items():
         for number, line in enumerate(text.split("\n")):
             start = ("" if number else name).ljust(margin)
-            output.say("\n".join(_hanging(start, output.one_line(line), terminal_width())))
+            output.say("\n".join(hanging(start, output.one_line(line), terminal_width())))
 
 
 def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-def _hanging(start: str, text: str, width: int | None) -> Iterator[str]:
+def hanging(start: str, text: str, width: int | None) -> Iterator[str]:
+    """`text` after `start`, wrapped under its own beginning."""
     margin = _length(start)
     if width is None or margin + _length(text) <= width or (" " not in text and len(text) < 12):
         yield (start + text).rstrip()

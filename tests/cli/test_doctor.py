@@ -1,0 +1,145 @@
+"""`lorafleet doctor`, against the real services."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from lorafleet.cli import machine_checks, service_checks
+from lorafleet.cli.findings import Status
+from lorafleet.errors import LorafleetError
+from lorafleet.sizes import GIB
+from tests.support.adapters import write_adapter
+from tests.support.fleet import RegistryThread
+
+BASE_INSTALL = """
+import socket, sys
+extras = "torch runai_model_streamer sqlalchemy alembic psycopg boto3 botocore numpy blake3 regex"
+sys.modules.update(dict.fromkeys(extras.split()))
+sys.addaudithook(lambda event, _: event in ("socket.connect", "subprocess.Popen") and sys.exit(9))
+from lorafleet.cli import main
+main()
+"""
+
+
+def by_name(report):
+    assert all(check["fix"] or check["status"] == "ok" for check in report["checks"])
+    return {check.pop("check"): check for check in report["checks"]}
+
+
+@pytest.fixture
+def doctor(run):
+    def examine(*options, status=0):
+        report = run("doctor", "--device", "cpu", "--json", *options, status=status)
+        assert report["ok"] is (status == 0)
+        return by_name(report)
+
+    return examine
+
+
+def test_sound_setup_passes_and_is_left_as_it_was(
+    doctor, registry, connect, s3, tmp_path, host_dir
+):
+    connect().sync()
+    source = s3.upload(write_adapter(tmp_path / "sql"), "sql")
+    (store := tmp_path / "kept").mkdir()
+    checks = doctor(
+        *("--database", registry.database_url, "--store", store, "--source", source),
+        *("--host-dir", host_dir / "new", "--host-memory", "1MiB"),
+    )
+    assert {name for name, check in checks.items() if check["status"] != "ok"} == {"gpu"}
+    assert "streamed the start of s3://" in checks["streamer"]["detail"]
+    assert os.listdir(store) == os.listdir(host_dir) == []
+
+
+def test_broken_setup_gets_every_cure_and_shows_no_secret(run, registry, host_dir):
+    registry.stop()
+    result = run(
+        *("doctor", "--device", "cpu", "--host-dir", host_dir, "--host-memory", "900TiB"),
+        *("--store", "s3://adapters/store", "--source", "s3://adapters/a?X-Amz-Signature=hunter2"),
+        status=1,
+        LORAFLEET_DATABASE=f"postgresql://me:hunter2@{registry.address}/db?sslpassword=hunter2",
+        AWS_ENDPOINT_URL=f"http://me:hunter2@{registry.address}",
+        AWS_SECRET_ACCESS_KEY="hunter2",
+    )
+    failed = [line.split()[1] for line in result.stdout.splitlines() if line.startswith("failed")]
+    assert failed == ["registry", "database", "store", "storage", "shm"]
+    cures = ("lorafleet serve", "that it is running", "AWS_ENDPOINT_URL", "--shm-size")
+    assert [cure for cure in cures if cure not in result.stdout] == []
+    assert "hunter2" not in result.output
+
+
+def test_base_install_contacts_nothing_but_the_registry(installed):
+    """gRPC dials from C, so the audit hook sees every connection but the registry's."""
+    command = [sys.executable, "-c", BASE_INSTALL, "doctor", "--json"]
+    checks = by_name(json.loads(subprocess.check_output(command)))
+    assert "lorafleet agent" in checks["registry"]["fix"]
+    skipped = [name for name, check in checks.items() if check["status"] == "skipped"]
+    assert skipped == ["database", "store", "storage", "streamer", "gpu"]
+    assert "lorafleet[agent]" in checks["streamer"]["fix"]
+
+
+def test_registry_without_its_database_is_told_from_one_that_is_away(doctor, registry):
+    with closing(sqlite3.connect(registry.database_url.removeprefix("sqlite:///"))) as database:
+        database.execute("DROP TABLE workers")
+    assert "cannot use its database" in doctor(status=1)["registry"]["detail"]
+
+
+def test_postgres_is_examined_and_never_changed(postgres_url):
+    for _ in range(2):
+        assert "will create its schema" in service_checks.database(postgres_url).detail
+    with RegistryThread(postgres_url):
+        assert "schema is current" in service_checks.database(postgres_url).detail
+    with pytest.raises(LorafleetError, match="read-only; name the primary"):
+        service_checks.database(f"{postgres_url}?options=-cdefault_transaction_read_only%3Don")
+    with pytest.raises(LorafleetError, match="does not exist; create it"):
+        service_checks.database(f"{postgres_url}x")
+    with psycopg.connect(postgres_url) as connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(LorafleetError, match="upgrade lorafleet"):
+        service_checks.database(postgres_url)
+
+
+def test_database_and_store_that_are_not_there_are_not_made(tmp_path):
+    assert service_checks.database(f"sqlite:///{tmp_path}/new.db").status is Status.OK
+    assert service_checks.store(f"{tmp_path}/new").status is Status.OK
+    assert os.listdir(tmp_path) == []
+
+
+def test_streamer_that_cannot_load_is_a_finding(doctor, tmp_path, monkeypatch):
+    library = tmp_path / "broken/runai_model_streamer/libstreamer/lib/libstreamer.so"
+    library.parent.mkdir(parents=True)
+    library.write_text("cut short")
+    (library.parents[2] / "__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", f"{library.parents[3]}:{Path(__file__).parents[2]}")
+    found = doctor(status=1)["streamer"]
+    assert "libstreamer.so" in found["detail"]
+    assert "reinstall" in found["fix"]
+
+
+def test_gpu_that_is_asked_for_but_absent_fails(run):
+    found = by_name(run("doctor", "--device", "cuda:99", "--json", status=1))["gpu"]
+    assert found["detail"].startswith("there is no cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("found", "status", "fix"),
+    [
+        ({"device": "cpu", "built_for_cuda": None}, "warning", "a CUDA build"),
+        ({"device": "cpu", "built_for_cuda": "13.0"}, "warning", "nvidia-smi"),
+        ({"free": 1 * GIB, "total": 2 * GIB}, "failed", "lower --device-memory"),
+        ({"free": 1 * GIB, "total": 80 * GIB}, "warning", "the engine's share"),
+        ({"free": 9 * GIB, "total": 80 * GIB}, "ok", ""),
+    ],
+)
+def test_gpu_is_judged_against_the_budget(found, status, fix):
+    facts = {"device": "cuda:0", "model": "H100", "torch": "2.13.0"} | found
+    finding = machine_checks.judge_gpu(facts, 4 * GIB)
+    assert finding.status == status
+    assert fix in finding.fix
