@@ -78,7 +78,7 @@ def _root(
 ) -> None:
     """A LoRA adapter registry and GPU cache.
 
-    To start:
+    Each command takes --help. To start:
 
         lorafleet serve &
         lorafleet agent &

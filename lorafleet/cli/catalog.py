@@ -12,6 +12,7 @@ from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import Client
 from lorafleet.fleet import InventoryEntry
+from lorafleet.refs import parse_ref
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
 
@@ -41,6 +42,7 @@ def list_adapters(
 
 def show(connection: options.Connection, name: options.Name, as_json: options.Json = False) -> None:
     """Show an adapter, its versions and where they are resident."""
+    name = parse_ref(name).name  # other commands print refs, which people paste here
     with connection.open() as client:
         adapter, versions = client.get(name), client.versions(name)
         inventory = client.inventory(name=name)
@@ -109,6 +111,8 @@ def delete(
 
     Your files are left alone. The store's copies stay until `lorafleet gc`.
     """
+    if parse_ref(name).name != name:
+        raise typer.BadParameter("this deletes all versions; for one, use `lorafleet revoke REF`")
     with connection.open() as client:
         etag = _confirm_delete(client, name, force) if should_ask(yes) else ""
         client.delete(name, force=force, etag=etag)

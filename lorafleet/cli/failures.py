@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import typer
 
 from lorafleet.cli import output
+from lorafleet.cli.help_pages import placeholder
 from lorafleet.errors import LorafleetError
 from lorafleet.refs import quoted
 
@@ -37,10 +38,9 @@ def reported(context: typer.Context) -> Iterator[None]:
     except BrokenPipeError:
         _drop_unwritten_output()
         raise typer.Exit(PIPE_CLOSED) from None
-    except OSError as error:  # such as a full disk under stdout, or a deleted working directory
+    except OSError as error:
         _drop_unwritten_output()
-        subject = f"{error.filename}: " if error.filename else ""
-        raise _ending(FAILED, f"{subject}{error.strerror or error}") from None
+        raise _ending(FAILED, _system_fault(error)) from None
 
 
 def _ending(status: int, message: str, hint: str = "") -> typer.Exit:
@@ -51,14 +51,26 @@ def _ending(status: int, message: str, hint: str = "") -> typer.Exit:
 
 def _misuse(error: typer.TyperException) -> str:
     """Typer's message, naming the variable only where the bad value came from there."""
-    option, context = getattr(error, "param", None), getattr(error, "ctx", None)
-    if option is not None and context is not None and error.message:
-        source = context.get_parameter_source(option.name)
+    parameter, context = getattr(error, "param", None), getattr(error, "ctx", None)
+    culprit = getattr(error, "param_hint", None)
+    if parameter is not None and context is not None:
+        source, name = context.get_parameter_source(parameter.name), parameter.opts[0]
+        culprit = name if name.startswith("-") else placeholder(parameter)
         if source is not None and source.name == "ENVIRONMENT":
-            return f"the variable {option.envvar} is invalid: {error.message}"
-        return f"{option.opts[0]} is invalid: {error.message}"
-    message = error.format_message().removeprefix("Invalid value: ")
-    return message[:1].lower() + message[1:]
+            culprit = f"the variable {parameter.envvar}"
+    if not culprit:
+        message = error.format_message().removeprefix("Invalid value: ")
+        return message[:1].lower() + message[1:]
+    reason = error.message.removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{culprit} is invalid: {reason}" if reason else f"{culprit} is missing"
+
+
+def _system_fault(error: OSError) -> str:
+    if error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, FileNotFoundError):  # only getcwd has no file to name
+        return "the working directory was deleted; change to one that exists"
+    return str(error.strerror or error)
 
 
 def _drop_unwritten_output() -> None:

@@ -30,4 +30,4 @@ def failure(error: LorafleetError, fallback: str) -> Finding:
 
 
 def install(extra: str) -> str:
-    return f"pip install 'lorafleet[{extra}]'"
+    return f"install lorafleet with its [{extra}] extra"

@@ -46,7 +46,7 @@ def page_of(
         if isinstance(parameter, TyperOption):
             sections[parameter.rich_help_panel or "Options"].append(_option(parameter))
         else:
-            name = _placeholder(parameter)
+            name = placeholder(parameter)
             usage.append(name if parameter.required else f"[{name}]")
             sections["Arguments"].append(Entry(name, _meaning(parameter)))
     filled = {title: entries for title, entries in sections.items() if entries}
@@ -93,11 +93,11 @@ def _summary(command: Any) -> str:
 def _option(option: TyperOption) -> Entry:
     term = ", ".join(sorted([*option.opts, *option.secondary_opts], key=lambda o: o[1] == "-"))
     if not option.is_flag:
-        term += f" {_placeholder(option)}"
+        term += f" {placeholder(option)}"
     return Entry(term, _meaning(option), str(option.envvar or ""))
 
 
-def _placeholder(parameter: Any) -> str:
+def placeholder(parameter: Any) -> str:
     return str(parameter.metavar or parameter.name.rpartition("_")[2].upper())
 
 

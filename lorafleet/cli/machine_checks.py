@@ -32,7 +32,7 @@ def streamer(source: str | None) -> Finding:
         uri, what, expected = file.name, "a local file", secrets.token_bytes(4096)
         file.write(expected)
         file.flush()
-        fix = f"reinstall it on Linux, with glibc: {install('agent')} --force-reinstall"
+        fix = "reinstall runai-model-streamer, which needs Linux with glibc"
         with suppress(LorafleetError):  # the check of storage has said why
             weights, start = sample(source) if source else (None, b"")
             if weights and weights.scheme is not Scheme.HF:  # agents never read from the Hub

@@ -32,7 +32,7 @@ def test_list_and_show_give_tables_and_json(run, publish):
     assert "MIT" in row
     assert run("list", "--json")[0]["latest"]["digest"] == version.digest
     assert all(text in run("show", "sql").stdout for text in ("Writes SQL", "latest", version.uri))
-    assert run("show", "sql", "--json")["versions"][0]["number"] == 1
+    assert run("show", "sql:1", "--json")["versions"][0]["number"] == 1
 
 
 def test_workers_and_inventory_give_tables_and_json(run, connect, publish):
@@ -97,7 +97,7 @@ def test_client_commands_need_only_the_base_install():
 
 
 def test_argument_that_is_not_utf8_is_a_usage_error(run):
-    for arguments in (("show", "caf\udce9"), ("register", "a", "/a", "--label", "k=caf\udce9")):
+    for arguments in (("list", "caf\udce9"), ("register", "a", "/a", "--label", "k=caf\udce9")):
         assert "UTF-8" in run(*arguments, status=2).stderr
 
 

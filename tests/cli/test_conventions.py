@@ -54,7 +54,8 @@ def test_help_explains_each_parameter(run):
 def test_misuse_names_the_culprit_and_the_help(run):
     for arguments, environment, message in (
         (["lst"], {}, "Did you mean 'list'"),
-        (["show"], {}, "missing argument"),
+        (["show"], {}, "NAME is missing"),
+        (["delete", "sql:1"], {}, "lorafleet revoke"),
         (["pin", "a", "--timeout", "nan"], {}, "--timeout is invalid"),
         (["list"], {"LORAFLEET_JSON": "maybe"}, "the variable LORAFLEET_JSON is invalid"),
         (["list"], {"LORAFLEET_REGISTRY": "host"}, "the variable LORAFLEET_REGISTRY is invalid"),
@@ -71,12 +72,17 @@ def test_misuse_names_the_culprit_and_the_help(run):
     ("line", "status", "complaint"),
     [
         ("exec > >(true); wait $!; lorafleet export", 141, ""),
-        ("lorafleet list >/dev/full", 1, "error: No space left on device\n"),
+        ("lorafleet list >/dev/full", 1, "error: No space left on device"),
+        ('cd "$(mktemp -d)"; rmdir "$PWD"; lorafleet push a ./a', 1, "directory was deleted"),
         ("lorafleet list <&- >&-", 0, ""),
     ],
 )
-def test_trouble_with_the_output_gives_no_traceback(installed, line, status, complaint):
-    assert shell(line) == (status, complaint)
+def test_trouble_with_the_surroundings_gives_no_traceback(installed, line, status, complaint):
+    ended, said = shell(line)
+    assert ended == status
+    assert complaint in said
+    assert "Traceback" not in said
+    assert complaint or not said
 
 
 def test_missing_extra_is_named(run, monkeypatch):

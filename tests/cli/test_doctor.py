@@ -82,7 +82,7 @@ def test_base_install_contacts_nothing_but_the_registry(installed):
     assert "lorafleet agent" in checks["registry"]["fix"]
     skipped = [name for name, check in checks.items() if check["status"] == "skipped"]
     assert skipped == ["database", "store", "storage", "streamer", "gpu"]
-    assert "lorafleet[agent]" in checks["streamer"]["fix"]
+    assert "[agent] extra" in checks["streamer"]["fix"]
 
 
 def test_registry_without_its_database_is_told_from_one_that_is_away(doctor, registry):

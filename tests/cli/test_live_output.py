@@ -1,6 +1,7 @@
 """Progress and `--watch`, on a terminal and in a pipe."""
 
 import json
+import socket
 import subprocess
 from dataclasses import replace
 
@@ -28,6 +29,18 @@ def test_interrupted_wait_says_that_the_order_stands(terminal, client, connect, 
     assert pinning.wait() == 130
     assert pinning.text.endswith("interrupted; what was done already is not undone\n")
     assert client.get("sql").pins
+
+
+def test_call_that_gets_no_answer_can_be_interrupted(terminal):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(60)
+        address = f"127.0.0.1:{mute.getsockname()[1]}"
+        registering = terminal(f"lorafleet register sql /a --registry {address}")
+        with mute.accept()[0]:
+            registering.expect("the registry is reading")
+            registering.type("\x03")
+            assert registering.wait() == 130
+    assert "Traceback" not in registering.text
 
 
 def test_push_shows_progress_only_on_a_terminal(terminal, run, tmp_path):
