@@ -9,7 +9,7 @@ from lorafleet.cli.findings import Finding, Status, failure, install
 from lorafleet.cli.options import Connection
 from lorafleet.client import absolute_uri
 from lorafleet.discovery import find_weights
-from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError
+from lorafleet.errors import AccessDeniedError, DeadlineError, LorafleetError, UnavailableError
 from lorafleet.sizes import KIB
 from lorafleet.storage import Location, Storage, parse_location
 from lorafleet.storage.guarded import GuardedStorage
@@ -23,11 +23,13 @@ def registry(connection: Connection) -> Finding:
     try:
         with connection.open(_PATIENCE_SECONDS) as client:
             workers = client.workers()
+    except AccessDeniedError:  # as it is to an agent's token, which is not for listing
+        return Finding(Status.OK, f"{connection.registry} answers, and accepts this token")
     except (UnavailableError, DeadlineError) as error:
         if "database" in str(error).partition(";")[0].split():
             fix = "run `lorafleet doctor --database URL` on its machine, and read its log"
             return Finding(Status.FAILED, f"{connection.registry} cannot use its database", fix)
-        fix = "start it with `lorafleet serve`, or name yours with --registry or LORAFLEET_REGISTRY"
+        fix = "if none runs, start one with `lorafleet serve`; --registry names another"
         return Finding(Status.FAILED, str(error), fix)
     answers = f"{connection.registry} answers from its database"
     if not workers:
