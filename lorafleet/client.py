@@ -29,6 +29,7 @@ from lorafleet.fleet_calls import FleetCalls
 from lorafleet.licensing import Impact, Licensing
 from lorafleet.refs import LATEST
 from lorafleet.strength import as_number
+from lorafleet.token_calls import TokenCalls
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.v1.licensing_pb2 import LicensePolicy
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
@@ -72,7 +73,7 @@ class RegistrationOptions(TypedDict, total=False):
     request_id: str
 
 
-class Client(FleetCalls):
+class Client(FleetCalls, TokenCalls):
     """A connection to the registry. Thread-safe. Every refusal is a `LorafleetError`."""
 
     def register(

@@ -7,8 +7,11 @@ from urllib.parse import quote
 
 import grpc
 
+from lorafleet.credentials import Credentials
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
+from lorafleet.v1.tokens_pb2_grpc import TokensStub
 from lorafleet.wire.channels import USER_HEADER, registry_addresses
+from lorafleet.wire.dialing import Dialer, Metadata
 from lorafleet.wire.errors import decode_error
 from lorafleet.wire.failover import FailoverChannel
 
@@ -16,17 +19,26 @@ Response = TypeVar("Response")
 
 
 class Connection:
-    def __init__(self, registry: str | None = None, *, timeout: float = 30.0) -> None:
+    def __init__(
+        self,
+        registry: str | None = None,
+        *,
+        timeout: float = 30.0,
+        credentials: Credentials | None = None,
+    ) -> None:
         """`registry` is HOST:PORT, or several replicas with commas, among which calls fail over.
 
-        By default it is `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051.
+        By default it is `LORAFLEET_REGISTRY`, or else 127.0.0.1:50051. What `credentials` leaves
+        out comes from the environment too, such as `LORAFLEET_TOKEN`.
         """
         addresses = registry_addresses(registry)
         self._peer = f"the registry at {','.join(addresses)}"
         self._timeout = timeout
-        self._metadata = _user_metadata()
-        self._channel = FailoverChannel(addresses)
+        self._user = _user_metadata()
+        self._dialer = Dialer(addresses, credentials)
+        self._channel = FailoverChannel(self._dialer)
         self._stub = AdapterRegistryStub(cast(grpc.Channel, self._channel))
+        self._token_stub = TokensStub(cast(grpc.Channel, self._channel))
 
     def close(self) -> None:
         self._channel.close()
@@ -36,6 +48,10 @@ class Connection:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @property
+    def _metadata(self) -> Metadata:
+        return self._dialer.metadata() + self._user
 
     def _call(
         self, method: Callable[..., Response], request: object, timeout: float | None = None
@@ -55,7 +71,7 @@ class Connection:
             request.page_token = page.next_page_token
 
 
-def _user_metadata() -> tuple[tuple[str, str], ...]:
+def _user_metadata() -> Metadata:
     try:
         return ((USER_HEADER, quote(getpass.getuser())),)
     except (KeyError, OSError):  # a container's user may have no name

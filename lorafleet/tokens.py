@@ -1,8 +1,13 @@
-"""What the registry records about a token. The secret itself is never part of it."""
+"""The values that describe tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+
+from lorafleet.errors import InvalidArgumentError
+
+#: Every secret starts so, by which secret scanners can know it.
+SECRET_START = "lft_"
 
 
 class Role(StrEnum):
@@ -28,3 +33,17 @@ class Token:
     create_time: datetime
     expire_time: datetime | None = None
     revoke_time: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NewToken:
+    """A token with its secret, of which the registry keeps only a hash."""
+
+    token: Token
+    secret: str = field(repr=False)
+
+
+def parse_role(text: str) -> Role:
+    if text not in tuple(Role):
+        raise InvalidArgumentError(f"a role is one of {', '.join(Role)}")
+    return Role(text)

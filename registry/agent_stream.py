@@ -3,18 +3,21 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import grpc
 
 from lorafleet.catalog import Event
-from lorafleet.errors import InvalidArgumentError
-from lorafleet.refs import check_fleet_name
+from lorafleet.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from lorafleet.fleet import Worker
+from lorafleet.refs import check_fleet_name, has_prefix
 from lorafleet.registry import fields
+from lorafleet.registry.access.narrowing import PrefixDigests, narrow_report, resumed_position
 from lorafleet.registry.broadcast import Broadcast
-from lorafleet.registry.calls import Context, errors_as_status, unary
-from lorafleet.registry.catalog_store import CatalogStore
+from lorafleet.registry.calls import Context, caller, errors_as_status, unary
+from lorafleet.registry.catalog_store import NO_SUCH_DIGEST, CatalogStore
 from lorafleet.registry.edits import HINT_KINDS, hint_target
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.manifest_cache import ManifestCache
@@ -34,6 +37,7 @@ class AgentStream:
         self._roster = roster
         self._feed = feed
         self._broadcast = Broadcast(feed)
+        self._digests = PrefixDigests(feed)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """In place of the generated function, because streams send bytes that they share."""
@@ -57,13 +61,15 @@ class AgentStream:
             first = await anext(aiter(requests), None)
             if first is None or not first.HasField("hello"):
                 raise InvalidArgumentError("the first message of a stream must be a hello")
-            hello, worker = first.hello, decode_worker(first.hello.worker)
-            check_fleet_name(worker.name, "worker")
-            check_fleet_name(worker.pool, "pool")
+            hello, worker = first.hello, _claimed_worker(first.hello)
             await self._feed.refresh()
             subscriber = _Subscriber(hello, context, self._feed, self._broadcast)
             with self._roster.join(
-                worker, hello.instance, hello.resuming, decode_report(hello.report)
+                worker,
+                hello.instance,
+                hello.resuming,
+                narrow_report(decode_report(hello.report), worker.prefix),
+                confined=not caller().is_local,
             ) as member:
                 del first, hello  # they hold a whole inventory
                 await member.stored()
@@ -73,7 +79,22 @@ class AgentStream:
     async def GetManifest(
         self, request: pb.GetManifestRequest, context: Context
     ) -> pb.GetManifestResponse:
-        return await self._manifests.response(fields.check_line("digest", request.digest))
+        digest, prefix = fields.check_line("digest", request.digest), caller().prefix
+        if prefix and digest not in self._digests.under(prefix):
+            raise NotFoundError(NO_SUCH_DIGEST)
+        return await self._manifests.response(digest)
+
+
+def _claimed_worker(hello: pb.Hello) -> Worker:
+    worker, agent = decode_worker(hello.worker), caller()
+    check_fleet_name(worker.name, "worker")
+    check_fleet_name(worker.pool, "pool")
+    if not agent.is_local and worker.pool != agent.pool:
+        raise AccessDeniedError(
+            f"the token {agent.name} speaks for pool {agent.pool}, not for {worker.pool}; "
+            f"start the agent with --pool {agent.pool}, or with another token"
+        )
+    return replace(worker, prefix=agent.prefix)
 
 
 class _Subscriber:
@@ -84,7 +105,10 @@ class _Subscriber:
         self._context = context
         self._feed = feed
         self._broadcast = broadcast
-        self._position = decode_position(hello.position) if hello.HasField("position") else None
+        self._prefix = caller().prefix
+        self._position = None
+        if hello.HasField("position"):
+            self._position = resumed_position(decode_position(hello.position), self._prefix)
         # Unless it resumes, earlier hints were for an earlier run of this worker.
         self._hinted_revision = (hello.position if hello.resuming else feed.position).revision
         self._writing = asyncio.Lock()
@@ -106,7 +130,7 @@ class _Subscriber:
     async def _listen(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
         async for request in requests:
             if request.HasField("report"):
-                member.report(decode_report(request.report))
+                member.report(narrow_report(decode_report(request.report), self._prefix))
             elif request.HasField("sync"):
                 await member.stored()
                 await self._feed.refresh()
@@ -125,7 +149,7 @@ class _Subscriber:
         position = self._feed.position
         if self._position == position:
             return
-        pages = self._broadcast.pages(self._position, self._pool)
+        pages = self._broadcast.pages(self._position, self._pool, self._prefix)
         hints = self._broadcast.hints(self._hinted_revision)
         self._position, self._hinted_revision = position, position.revision
         for page in pages:
@@ -139,4 +163,5 @@ class _Subscriber:
 
     def _is_our_hint(self, event: Event) -> bool:
         is_live = datetime.now(UTC) - event.create_time < HINT_LIFETIME
-        return is_live and hint_target(event).applies_to(self._name, self._pool)
+        is_known = has_prefix(event.name, self._prefix)
+        return is_live and is_known and hint_target(event).applies_to(self._name, self._pool)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from lorafleet.catalog import Event
+from lorafleet.registry.access.narrowing import narrow_update
 from lorafleet.registry.edits import HINT_KINDS
 from lorafleet.registry.feed import Feed
 from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
@@ -26,10 +27,10 @@ class Broadcast:
         self._update = lru_cache(_REMEMBERED_UPDATES)(self._make_update)
         self._hints = lru_cache(_REMEMBERED_UPDATES)(self._find_hints)
 
-    def pages(self, position: LogPosition | None, pool: str) -> Iterable[bytes]:
+    def pages(self, position: LogPosition | None, pool: str, prefix: str) -> Iterable[bytes]:
         """The serialised `SubscribeResponse`s that take a follower to where the feed is now."""
         self._forget_the_outdated()
-        update = self._update(position, pool)
+        update = self._update(position, pool, prefix)
         return update if isinstance(update, list) else self._encode(update)
 
     def hints(self, revision: int) -> Sequence[Event]:
@@ -45,8 +46,10 @@ class Broadcast:
             if len(self._entries) > 1.25 * len(catalog):
                 self._entries = {k: v for k, v in self._entries.items() if k in catalog}
 
-    def _make_update(self, position: LogPosition | None, pool: str) -> list[bytes] | CatalogUpdate:
-        update = self._feed.update_from(position, pool)
+    def _make_update(
+        self, position: LogPosition | None, pool: str, prefix: str
+    ) -> list[bytes] | CatalogUpdate:
+        update = narrow_update(self._feed.update_from(position, pool), prefix)
         return list(self._encode(update)) if len(update.entries) <= _FEW_ENTRIES else update
 
     def _find_hints(self, revision: int) -> list[Event]:

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ import grpc
 from sqlalchemy.exc import SQLAlchemyError
 
 from lorafleet.errors import LorafleetError
+from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.database import driver_message
 from lorafleet.wire.channels import REQUEST_ID_HEADER, USER_HEADER
 from lorafleet.wire.errors import encode_error
@@ -22,6 +24,9 @@ Service = TypeVar("Service")
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
+#: Set as a call is admitted. It has no default, so a handler that is reached otherwise fails.
+CALLER: ContextVar[Caller] = ContextVar("caller")
+
 
 @asynccontextmanager
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
@@ -32,6 +37,8 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         if isinstance(error.__cause__, SQLAlchemyError):
             log.error("the database failed a call: %s", driver_message(error))
         await _abort(context, error)
+    except grpc.aio.AbortError:  # a block within this one has sent the status
+        raise
     except Exception:
         if context.done():  # the caller has gone, and a write to it failed
             return
@@ -50,10 +57,16 @@ def unary(
     return handle
 
 
-def caller(context: Context) -> str:
-    """Who to name in the event log: the caller's address, and the user that it claims to be."""
+def caller() -> Caller:
+    return CALLER.get()
+
+
+def actor(context: Context) -> str:
+    """Who to name in the event log: the caller's token, or else its own claim, and its address."""
     address = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-    user = _header(context, USER_HEADER)
+    if not caller().is_local:
+        return f"token:{caller().name} ({address})"
+    user = _header(context, USER_HEADER).replace(":", "%3A")  # so that it cannot pass for a token
     return f"{user} ({address})" if user else address
 
 

@@ -93,12 +93,14 @@ def _load_adapters(
 
 
 def matching_names(
-    connection: sa.Connection, wanted: filters.AdapterFilter, after: str, limit: int
+    connection: sa.Connection, wanted: filters.AdapterFilter, prefix: str, after: str, limit: int
 ) -> tuple[Sequence[str], str | None]:
     """One page of the names that match, and the last one examined if the scan was cut short."""
     # Walking a facet's own key skips the adapters that lack it, however many they are.
     key = (facets if wanted.facets else adapters).c.folded_name
     walk = sa.select(key).where(key > after.lower()).order_by(key)
+    if prefix:  # it ends with "/", which "0" follows
+        walk = walk.where(key > prefix, key < prefix[:-1] + "0")
     query = walk.with_only_columns(adapters.c.name)
     if wanted.facets:
         walk = walk.where(facets.c.facet == wanted.facets[0])

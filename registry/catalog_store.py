@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from lorafleet.catalog import Adapter, Registration, Version
 from lorafleet.errors import AlreadyExistsError, LorafleetError, NotFoundError
-from lorafleet.refs import Ref
+from lorafleet.refs import Ref, has_prefix
 from lorafleet.registry import (
     alias_moves,
     catalog_rows,
@@ -28,6 +28,8 @@ from lorafleet.registry.tables import adapters, manifests, version_counters, ver
 from lorafleet.resolving import CatalogEntry, unknown_adapter
 from lorafleet.scan import ScannedAdapter
 
+NO_SUCH_DIGEST = "no version has this digest; its adapter was deleted"
+
 _LAST_NUMBER = sa.select(version_counters.c.last_number).filter_by(
     folded_name=sa.bindparam("folded")
 )
@@ -44,8 +46,13 @@ class Written:
 
 
 class CatalogStore:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, prefix: str = "") -> None:
         self._database = database
+        self._prefix = prefix
+
+    def within(self, prefix: str) -> "CatalogStore":
+        """One that lists, and suggests for a mistyped name, only the names under a prefix."""
+        return CatalogStore(self._database, prefix)
 
     def register(
         self, submission: Submission, files: ScannedAdapter, manifest: bytes, actor: str
@@ -118,7 +125,9 @@ class CatalogStore:
     ) -> tuple[list[Adapter], str | None]:
         """One page, and the name to go on from if the scan was cut short."""
         with self._database.read() as connection:
-            names, horizon = catalog_rows.matching_names(connection, wanted, after, limit)
+            names, horizon = catalog_rows.matching_names(
+                connection, wanted, self._prefix, after, limit
+            )
             return catalog_rows.load_adapters(connection, names), horizon
 
     def versions(self, name: str, below: int, limit: int) -> list[Version]:
@@ -137,7 +146,7 @@ class CatalogStore:
             query = sa.select(manifests.c.body).filter_by(digest=digest)
             body: bytes | None = connection.scalar(query)
         if body is None:
-            raise NotFoundError("no version has this digest; its adapter was deleted")
+            raise NotFoundError(NO_SUCH_DIGEST)
         return body
 
     def _write(
@@ -165,7 +174,7 @@ class CatalogStore:
     def _unknown(self, name: str) -> NotFoundError:
         with self._database.read() as connection:
             known = connection.scalars(sa.select(adapters.c.name)).all()
-        return unknown_adapter(name, known)
+        return unknown_adapter(name, (n for n in known if has_prefix(n, self._prefix)))
 
 
 def commit_edit(

@@ -168,7 +168,7 @@ def _upsert_into(table: sa.Table, dialect: str) -> sa.Insert:
 def _upsert_from_json(table: sa.Table) -> sa.Insert:
     records = sa.text(f"json_populate_recordset(NULL::{table.name}, CAST(:rows AS json))")
     names = table.c.keys()
-    rows: sa.Select[Any] = sa.select(*map(sa.column, names)).select_from(records)
+    rows: Any = sa.select(*map(sa.column, names)).select_from(records)
     return _replacing(postgresql.insert(table).from_select(names, rows))
 
 

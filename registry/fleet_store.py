@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from lorafleet.errors import ConflictError, LorafleetError, UnavailableError
+from lorafleet.errors import AccessDeniedError, ConflictError, LorafleetError, UnavailableError
 from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
 from lorafleet.registry.database import Database, upsert_many
 from lorafleet.registry.tables import inventory, worker_marks, workers
@@ -41,6 +41,8 @@ class CheckIn:
     #: A row with another time has been through a restore or a crash.
     seen: datetime | None = None
     has_left: bool = False
+    #: A token vouches for its pool and prefix, so it may take over no worker that has others.
+    is_confined: bool = False
 
 
 class FleetStore:
@@ -102,6 +104,13 @@ class FleetStore:
 
 
 def _refusal(item: CheckIn, holder: sa.Row[Any] | None) -> LorafleetError | None:
+    worker = item.worker
+    is_ours = holder and holder.pool == worker.pool and worker.prefix in ("", holder.prefix)
+    if holder and item.is_confined and not is_ours:
+        return AccessDeniedError(
+            f"the worker name {worker.name} belongs to another pool or prefix; choose another, "
+            "or have an admin free it with `lorafleet forget`"
+        )
     is_taken = holder and holder.instance != item.instance and _is_connected(holder)
     if holder and is_taken and (item.resuming or item.seen):
         return _displaced(holder)

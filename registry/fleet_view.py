@@ -8,7 +8,7 @@ from lorafleet.catalog import Pin, Version
 from lorafleet.errors import ModelMismatchError
 from lorafleet.fleet import State, Tier, Worker
 from lorafleet.licensing import Licensing
-from lorafleet.refs import parse_ref
+from lorafleet.refs import has_prefix, parse_ref
 from lorafleet.resolving import CatalogEntry
 
 
@@ -62,6 +62,10 @@ class FleetView:
         if key not in self._permitted:
             self._permitted[key] = self.licensing.terms(pool).refusal(version) is None
         return self._permitted[key]
+
+    def admits(self, worker: Worker, version: Version) -> bool:
+        """Whether both its pool's licence policy and its token let the worker have the version."""
+        return has_prefix(version.name, worker.prefix) and self.permits(worker.pool, version)
 
     def misfit_twin(self, worker: Worker, version: Version) -> str | None:
         """A worker whose word that the version does not fit holds for this one too, or is its own.

@@ -10,6 +10,7 @@ from lorafleet.catalog import Version
 from lorafleet.errors import NoRoomError
 from lorafleet.fleet import Worker
 from lorafleet.footprints import Footprint, footprint, room_for_unpinned
+from lorafleet.refs import has_prefix
 from lorafleet.registry.fleet_view import FleetView, orders
 
 #: Footprints by digest.
@@ -105,12 +106,16 @@ class _Books:
 
     def _enter_pins(self, view: FleetView) -> None:
         single: list[tuple[Worker, Version]] = []
+        limited = [worker for worker in view.workers.values() if worker.prefix]
         for pin, version in orders(view.catalog.values()):
             if version.revoked_reason is not None:
                 continue
             for name, held in view.holders(version).items():
                 if held.is_misfit or held.error_reason == NoRoomError.reason:
                     self._refused[name].add(version.digest)
+            for worker in limited:
+                if not has_prefix(version.name, worker.prefix):
+                    self._refused[worker.name].add(version.digest)
             if pin.worker or pin.copies:
                 for worker in filter(None, map(view.workers.get, pin.placed or [pin.worker])):
                     if pin.pool in ("", worker.pool) and view.permits(worker.pool, version):

@@ -93,7 +93,7 @@ def _cause(view: FleetView, order: Order, name: str) -> Cause | None:
         return Cause.DRAINING
     if worker.lost:
         return Cause.LOST
-    if not view.permits(worker.pool, version):
+    if not view.admits(worker, version):
         return Cause.FORBIDDEN
     held = view.holders(version).get(name)
     if held is None or held.error_reason in ("", LicenseError.reason):  # that ban is over
@@ -163,7 +163,8 @@ def _choose(view: FleetView, room: PinRoom, order: Order, counted: list[str]) ->
     taken = {*pin.placed, *counted}
     fallback = None
     for worker in chain(cached, room.roomiest(pools, version)):
-        if worker.name not in taken and not view.misfit_twin(worker, version):
+        is_free = worker.name not in taken and view.admits(worker, version)
+        if is_free and not view.misfit_twin(worker, version):
             if worker.hostname not in used or not has_other_machine:
                 return worker
             fallback = fallback or worker

@@ -8,6 +8,7 @@ from lorafleet.catalog import Pin, Rollout, Version
 from lorafleet.errors import LicenseError
 from lorafleet.explanations import Explanation, Phase, PinProgress, Progress, Standing, Verdict
 from lorafleet.fleet import State, Worker
+from lorafleet.refs import has_prefix
 from lorafleet.registry import standings
 from lorafleet.registry.edits import set_alias
 from lorafleet.registry.fleet_view import NOTHING, FleetView, Order, orders
@@ -44,7 +45,7 @@ def of_pin(view: FleetView, room: PinRoom, order: Order) -> Progress:
     for name, worker in view.workers.items():
         if not pin.covers(name, worker.pool):
             continue
-        if view.is_ready(name, version) and view.permits(worker.pool, version):
+        if view.is_ready(name, version) and view.admits(worker, version):
             ready += 1
             continue
         found = standings.standing(view, room, worker, version, pinned=True)
@@ -52,7 +53,8 @@ def of_pin(view: FleetView, room: PinRoom, order: Order) -> Progress:
         is_for_others = not pin.pool and (
             found.verdict is Verdict.FORBIDDEN or view.holders(version).get(name, NOTHING).is_misfit
         )
-        is_excused = not pin.worker and (worker.lost or is_for_others)
+        is_hidden = not has_prefix(version.name, worker.prefix)
+        is_excused = not pin.worker and (worker.lost or is_for_others or is_hidden)
         (passed_over if is_excused else unready).append(found)
     if not ready and not unready:
         summary = "no worker that can serve it matches the pin"

@@ -87,10 +87,16 @@ class Roster:
 
     @contextmanager
     def join(
-        self, worker: Worker, instance: str, resuming: bool, report: Report
+        self,
+        worker: Worker,
+        instance: str,
+        resuming: bool,
+        report: Report,
+        *,
+        confined: bool = False,
     ) -> Iterator[Member]:
         """Claim a worker's name for a stream, until the block ends. `report` holds everything."""
-        first = CheckIn(worker, instance, uuid.uuid4().hex, resuming, report)
+        first = CheckIn(worker, instance, uuid.uuid4().hex, resuming, report, is_confined=confined)
         member = Member(first, self._enqueue)
         del first, report  # they hold a whole inventory
         self._members += 1

@@ -27,6 +27,7 @@ _STAMPS = (
 _WORKERS = (
     sa.select(
         *workers.c["name", "pool", "host_budget_bytes", "device_budget_bytes", "engine_url"],
+        workers.c.prefix,
         worker_marks.c.drained,
     )
     .outerjoin(worker_marks)
@@ -88,6 +89,7 @@ def _workers(connection: sa.Connection, names: list[str]) -> list[RoutedWorker]:
             engine_url=row.engine_url,
             drained=bool(row.drained),
             copies=copies[row.name],
+            prefix=row.prefix,
         )
         for row in connection.execute(_WORKERS, {"names": names})
     ]

@@ -5,7 +5,13 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.refs import check_fleet_name
-from lorafleet.registry.calls import Context, errors_as_status
+from lorafleet.registry.access.narrowing import (
+    NarrowedWorkers,
+    PrefixDigests,
+    narrow_update,
+    resumed_position,
+)
+from lorafleet.registry.calls import Context, caller, errors_as_status
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.routing_view import RoutingView
 from lorafleet.v1 import routing_pb2 as pb
@@ -19,6 +25,7 @@ class Routing:
     def __init__(self, feed: Feed, view: RoutingView) -> None:
         self._feed = feed
         self._view = view
+        self._digests = PrefixDigests(feed)
 
     async def WatchRoutes(
         self, requests: AsyncIterator[pb.WatchRoutesRequest], context: Context
@@ -30,20 +37,31 @@ class Routing:
             if first.pool:
                 check_fleet_name(first.pool, "pool")
             with self._view.watched():
-                await _Watcher(first, context, self._feed, self._view).serve(first.sync, requests)
+                watcher = _Watcher(first, context, self._feed, self._view, self._digests)
+                await watcher.serve(first.sync, requests)
 
 
 class _Watcher:
     """One router's stream. It keeps what was last sent and no queue, so a slow one skips ahead."""
 
     def __init__(
-        self, first: pb.WatchRoutesRequest, context: Context, feed: Feed, view: RoutingView
+        self,
+        first: pb.WatchRoutesRequest,
+        context: Context,
+        feed: Feed,
+        view: RoutingView,
+        digests: PrefixDigests,
     ) -> None:
         self._pool = first.pool
         self._context = context
         self._feed = feed
         self._view = view
-        self._position = decode_position(first.position) if first.HasField("position") else None
+        self._prefix = caller().prefix
+        self._narrowed = NarrowedWorkers(caller(), digests)
+        self._position = None
+        if first.HasField("position"):
+            self._position = resumed_position(decode_position(first.position), self._prefix)
+        self._shown: dict[str, pb.RoutedWorker] = {}
         self._workers: dict[str, pb.RoutedWorker] | None = None
         self._synced = 0
         self._writing = asyncio.Lock()
@@ -84,8 +102,9 @@ class _Watcher:
             catalog = self._feed.update_from(self._position, self._pool)
             if catalog.terms is not None:  # a change of terms can bear on any version
                 catalog = self._feed.update_from(None, self._pool)
-            licensing = self._feed.licensing
-            before, now = self._in_pool(self._workers or {}), self._in_pool(self._view.workers)
+            position, licensing = catalog.position, self._feed.licensing
+            catalog = narrow_update(catalog, self._prefix)
+            before, now = self._shown, self._narrowed.of(self._in_pool(self._view.workers))
             workers = [worker for name, worker in now.items() if before.get(name) is not worker]
             last = pb.WatchRoutesResponse(
                 position=encode_position(catalog.position),
@@ -95,8 +114,8 @@ class _Watcher:
                 removed_workers=before.keys() - now.keys(),
                 synced=self._synced,
             )
-            has_news = workers or last.removed_workers or catalog.position != self._position
-            self._position, self._workers = catalog.position, self._view.workers
+            has_news = workers or last.removed_workers or position != self._position
+            self._position, self._workers, self._shown = position, self._view.workers, now
             if has_news or even_if_none:
                 adapters = (encode_routed_adapter(entry, licensing) for entry in catalog.entries)
                 for page in _pages(adapters, workers, last):

@@ -8,8 +8,8 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from lorafleet.errors import PreconditionError
-from lorafleet.registry.database import Database
+from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.registry.database import Database, driver_message
 
 log = logging.getLogger(__name__)
 
@@ -49,3 +49,13 @@ def _config() -> Config:
     config = Config()
     config.set_main_option("script_location", "lorafleet.migrations:")
     return config
+
+
+def set_up(database: Database) -> None:
+    """`upgrade`, for the operator, who is told what the driver said."""
+    try:
+        upgrade(database)
+    except (UnavailableError, sa.exc.DBAPIError) as error:
+        raise UnavailableError(
+            f"cannot set up the database {database.description}: {driver_message(error)}"
+        ) from None

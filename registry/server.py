@@ -1,7 +1,6 @@
 """Puts the registry's parts together and runs them."""
 
 import asyncio
-import ipaddress
 import logging
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +15,14 @@ import sqlalchemy as sa
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from lorafleet.errors import PreconditionError, UnavailableError
+from lorafleet.errors import PreconditionError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
 from lorafleet.registry import schema
+from lorafleet.registry.access.admission import Admission
 from lorafleet.registry.access.gatekeeper import Gatekeeper
+from lorafleet.registry.access.protection import Protection
+from lorafleet.registry.access.token_service import Tokens
+from lorafleet.registry.access.token_store import TokenStore
 from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.content_store import ContentStore
@@ -41,12 +44,18 @@ from lorafleet.registry.service import AdapterRegistry
 from lorafleet.registry.sources import SourceRules
 from lorafleet.v1.registry_pb2_grpc import add_AdapterRegistryServicer_to_server
 from lorafleet.v1.routing_pb2_grpc import add_RoutingServicer_to_server
-from lorafleet.wire.channels import SERVER_OPTIONS, split_address
+from lorafleet.v1.tokens_pb2_grpc import add_TokensServicer_to_server
+from lorafleet.wire.channels import SERVER_OPTIONS, is_loopback, split_address
 
 log = logging.getLogger(__name__)
 
 _TRIM_SECONDS = 60
-_SERVICES = ("lorafleet.v1.AdapterRegistry", "lorafleet.v1.AgentStream", "lorafleet.v1.Routing")
+_SERVICES = (
+    "lorafleet.v1.AdapterRegistry",
+    "lorafleet.v1.AgentStream",
+    "lorafleet.v1.Routing",
+    "lorafleet.v1.Tokens",
+)
 
 
 @asynccontextmanager
@@ -59,15 +68,16 @@ async def serving(
     event_retention: timedelta | None = None,
     worker_grace: timedelta = timedelta(seconds=DEFAULT_GRACE_SECONDS),
     grace: float = 1.0,
+    protection: Protection | None = None,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop while the block runs. Yields the bound address.
 
     At the end, calls that are under way get `grace` seconds to finish.
     """
     host, _ = split_address(listen)
-    rules = SourceRules(allowed_sources, loopback_only=_is_loopback(host))
-    if not _is_loopback(host):
-        log.warning("the registry has no authentication: whoever reaches %s can change it", listen)
+    protection = protection or Protection()
+    protection.check(listen)
+    rules = SourceRules(allowed_sources, loopback_only=is_loopback(listen))
     # One thread for each pooled connection: all that runs on them is SQL.
     threads = ThreadPoolExecutor(POOL_SIZE, "lorafleet-sql")
     asyncio.get_running_loop().set_default_executor(threads)
@@ -76,32 +86,39 @@ async def serving(
         database = Database(database_url)
         stack.callback(database.close)
         store = ContentStore(store_uri, database)
-        await _migrate(database)
+        await asyncio.to_thread(schema.set_up, database)
         await asyncio.to_thread(store.warn_if_unusable)
         catalog, fleet = CatalogStore(database), FleetStore(database)
         events, licenses = EventStore(database), LicenseStore(database)
         feed = Feed(events)
         stack.callback(feed.close)
         await feed.refresh()
-        gatekeeper = Gatekeeper(feed, enabled=False)
+        gatekeeper = Gatekeeper(feed, enabled=protection.needs_tokens)
+        if gatekeeper.is_enabled and not feed.tokens:
+            log.warning(
+                "there is no token yet: run `lorafleet create-token NAME --role admin --local`"
+            )
         roster = await stack.enter_async_context(Roster(fleet))
         registrar = Registrar(catalog, store, rules)
         stack.callback(registrar.close)
 
         calls = CallsUnderWay()
-        server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[calls])
+        server = grpc.aio.server(
+            options=SERVER_OPTIONS, interceptors=[calls, Admission(gatekeeper)]
+        )
         placements = PlacementStore(database)
         registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar, placements)
         add_AdapterRegistryServicer_to_server(cast(Any, registry), server)
         AgentStream(catalog, roster, feed).add_to(server)
         routing = Routing(feed, RoutingView(RoutingStore(database)))
         add_RoutingServicer_to_server(cast(Any, routing), server)
+        add_TokensServicer_to_server(cast(Any, Tokens(TokenStore(database), feed)), server)
         health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         await _set_health(health_service, True)
         names = (*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
-        address = f"{host}:{_bind(server, listen)}"
+        address = f"{host}:{_bind(server, listen, protection.grpc_credentials())}"
         await server.start()
         following = follow_log(database, feed, partial(_set_health, health_service))
         stack.callback(asyncio.create_task(following).cancel)
@@ -122,18 +139,9 @@ def sqlite_url(path: Path) -> str:
     return sa.URL.create("sqlite", database=str(path)).render_as_string()
 
 
-async def _migrate(database: Database) -> None:
+def _bind(server: grpc.aio.Server, listen: str, tls: grpc.ServerCredentials | None) -> int:
     try:
-        await asyncio.to_thread(schema.upgrade, database)
-    except (UnavailableError, sa.exc.DBAPIError) as error:
-        raise UnavailableError(
-            f"cannot set up the database {database.description}: {driver_message(error)}"
-        ) from None
-
-
-def _bind(server: grpc.aio.Server, listen: str) -> int:
-    try:
-        return server.add_insecure_port(listen)
+        return server.add_secure_port(listen, tls) if tls else server.add_insecure_port(listen)
     except RuntimeError:
         raise PreconditionError(
             f"cannot listen on {listen}; stop what is using it, or choose another with --listen"
@@ -158,10 +166,3 @@ async def _set_health(health_service: Any, serving: bool) -> None:
     status = health_pb2.HealthCheckResponse
     for name in _SERVICES:
         await health_service.set(name, status.SERVING if serving else status.NOT_SERVING)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

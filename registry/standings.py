@@ -5,6 +5,7 @@ from lorafleet.errors import LicenseError, NoRoomError
 from lorafleet.explanations import Standing, Verdict
 from lorafleet.fleet import State, Tier, Worker
 from lorafleet.footprints import footprint
+from lorafleet.refs import has_prefix
 from lorafleet.registry.fleet_view import NOTHING, FleetView, Holding
 from lorafleet.registry.pin_room import PinRoom, budget
 from lorafleet.resolving import revoked
@@ -97,6 +98,8 @@ def reported(worker: Worker, version: Version, held: Holding) -> _Answer | None:
 def _barred(view: FleetView, worker: Worker, version: Version) -> _Answer | None:
     if version.revoked_reason is not None:
         return Verdict.REVOKED, str(revoked(version))
+    if not has_prefix(version.name, worker.prefix):
+        return Verdict.FORBIDDEN, "its token is limited to other names"
     if not view.permits(worker.pool, version):
         return Verdict.FORBIDDEN, str(view.licensing.terms(worker.pool).refusal(version))
     return None

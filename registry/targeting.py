@@ -7,6 +7,7 @@ from lorafleet.errors import NoRoomError, NotFoundError
 from lorafleet.fleet import Worker
 from lorafleet.footprints import footprint
 from lorafleet.licensing import Licensing
+from lorafleet.refs import has_prefix
 from lorafleet.registry.pin_room import budget
 from lorafleet.sizes import format_size
 
@@ -47,8 +48,9 @@ def check_license(
 
 
 def permitted(version: Version, workers: Sequence[Worker], licensing: Licensing) -> list[Worker]:
-    """The workers whose pools may serve the version."""
-    return [worker for worker in workers if not licensing.terms(worker.pool).refusal(version)]
+    """The workers whose pools and tokens let them serve the version."""
+    knowing = (worker for worker in workers if has_prefix(version.name, worker.prefix))
+    return [worker for worker in knowing if not licensing.terms(worker.pool).refusal(version)]
 
 
 def check_known(target: Pin, workers: Sequence[Worker]) -> None:

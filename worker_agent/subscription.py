@@ -12,13 +12,14 @@ from typing import Protocol
 
 import grpc
 
+from lorafleet.credentials import Credentials
 from lorafleet.errors import ConflictError, LorafleetError, UnavailableError
 from lorafleet.fleet import Report, Worker
 from lorafleet.manifest import Manifest
 from lorafleet.resolving import CatalogUpdate, LogPosition
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.v1.agent_stream_pb2_grpc import AgentStreamStub
-from lorafleet.wire.channels import open_channel
+from lorafleet.wire.dialing import Dialer
 from lorafleet.wire.errors import decode_error
 from lorafleet.wire.fleet import encode_report, encode_worker
 from lorafleet.wire.manifests import decode_manifest
@@ -68,11 +69,13 @@ class Subscription:
         worker: Worker,
         subscriber: Subscriber,
         freshness: Freshness | None = None,
+        credentials: Credentials | None = None,
     ) -> None:
         #: False until the registry has either answered or proved unreachable. Until then a saved
         #: catalog must not be served: it may be out of date when a current one is moments away.
         self.is_settled = False
         self._registries = registries
+        self._dialer = Dialer(registries, credentials)
         self._worker = worker
         self._subscriber = subscriber
         self._freshness = freshness or Freshness()
@@ -119,7 +122,7 @@ class Subscription:
             return None
         request, started = pb.GetManifestRequest(digest=digest), time.monotonic()
         try:
-            reply = stream.stub.GetManifest(request, _MANIFEST_SECONDS)
+            reply = stream.stub.GetManifest(request, _MANIFEST_SECONDS, self._dialer.metadata())
         except (grpc.RpcError, ValueError):  # ValueError: the channel was closed meanwhile
             if time.monotonic() - started > _MANIFEST_SECONDS / 2:  # spare later loads this wait
                 stream.unasked_until = time.monotonic() + 10 * _MANIFEST_SECONDS
@@ -138,6 +141,7 @@ class Subscription:
 
     def _run(self) -> None:
         failures = 0
+        logged: LorafleetError | None = None
         first = zlib.crc32(self._worker.name.encode())  # spreads a fleet over the replicas
         for turn in count():
             address = self._registries[(first + turn) % len(self._registries)]
@@ -150,8 +154,8 @@ class Subscription:
                 self._subscriber.displaced(error)
             if self._closed.is_set():
                 break
-            if had_synced or not turn:
-                log.warning("%s; trying again", error)
+            if had_synced or type(error) is not type(logged):
+                log.warning("%s; trying again", logged := error)
             failures = 0 if had_synced else failures + 1
             rounds, untried = divmod(failures, len(self._registries))
             if rounds and not untried:
@@ -177,9 +181,9 @@ class Subscription:
         with self._changed:
             if self._closed.is_set():
                 return error, False
-            self._channel = channel = open_channel(address)
+            self._channel = channel = self._dialer.open(address)
             self._stream = stream = _Stream(AgentStreamStub(channel))
-            call = stream.stub.Subscribe(self._requests(stream))
+            call = stream.stub.Subscribe(self._requests(stream), metadata=self._dialer.metadata())
         watchdog = threading.Timer(patience, lambda: stream.has_answered or call.cancel())
         watchdog.daemon = True
         watchdog.start()

@@ -19,19 +19,38 @@ from lorafleet.errors import PreconditionError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
+DatabaseUrl = Annotated[
+    str | None, setting("DATABASE", "URL", "postgresql://…; by default SQLite, in --data-dir.")
+]
+DataDir = Annotated[Path | None, setting("DATA_DIR", "DIR", "By default $XDG_DATA_HOME/lorafleet.")]
+
 
 def serve(
     listen: Annotated[str, setting("LISTEN", "HOST:PORT", "Where to serve.")] = DEFAULT_REGISTRY,
-    database: Annotated[
-        str | None, setting("DATABASE", "URL", "postgresql://…; by default SQLite, in --data-dir.")
-    ] = None,
+    database: DatabaseUrl = None,
     store: Annotated[
         str | None,
         setting("STORE", "URI", "For pushes and copies: s3://… or a folder; else in --data-dir."),
     ] = None,
-    data_dir: Annotated[
-        Path | None, setting("DATA_DIR", "DIR", "By default $XDG_DATA_HOME/lorafleet.")
+    data_dir: DataDir = None,
+    auth: Annotated[
+        bool, typer.Option("--auth", envvar="LORAFLEET_AUTH", help="Require a token of each call.")
+    ] = False,
+    tls_cert: Annotated[
+        Path | None, setting("TLS_CERT", "FILE", "Serve TLS with this chain; reread as it rotates.")
     ] = None,
+    tls_key: Annotated[Path | None, setting("TLS_KEY", "FILE", "The certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, setting("TLS_CLIENT_CA", "FILE", "Require certificates that these signed.")
+    ] = None,
+    insecure: Annotated[
+        bool,
+        typer.Option(
+            "--insecure",
+            envvar="LORAFLEET_INSECURE",
+            help="Listen beyond loopback even without --auth or TLS.",
+        ),
+    ] = False,
     allow_source: Annotated[
         list[str] | None,
         setting("ALLOW_SOURCE", "URI", "Read only below this prefix or folder; may be repeated."),
@@ -48,15 +67,22 @@ def serve(
     log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run the registry."""
-    retention = _parse_age(event_retention, "--event-retention") if event_retention else None
-    grace = _parse_age(worker_grace, "--worker-grace")
+    retention = parse_age(event_retention, "--event-retention") if event_retention else None
+    grace = parse_age(worker_grace, "--worker-grace")
     start_logging(log_format, log_level)
     with needs_extra("registry"):
-        from lorafleet.registry.server import serving, sqlite_url
+        from lorafleet.registry.access.protection import Protection
+        from lorafleet.registry.server import serving
 
-        folder = _data_folder(data_dir)
-        url = database or sqlite_url(_created(folder) / "registry.db")
-        store_uri = absolute_uri(store or folder / "store")
+        protection = Protection(
+            auth=auth,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_client_ca=tls_client_ca,
+            insecure=insecure,
+        )
+        url = database_url(database, data_dir)
+        store_uri = absolute_uri(store or _data_folder(data_dir) / "store")
         allowed = [absolute_uri(source) for source in allow_source or ()]
         service = serving(
             listen,
@@ -66,8 +92,15 @@ def serve(
             event_retention=retention,
             worker_grace=grace,
             grace=drain_timeout,
+            protection=protection,
         )
         asyncio.run(_until_signalled(service))
+
+
+def database_url(given: str | None, data_dir: Path | None) -> str:
+    from lorafleet.registry.server import sqlite_url
+
+    return given or sqlite_url(_created(_data_folder(data_dir)) / "registry.db")
 
 
 async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None:
@@ -79,7 +112,7 @@ async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None
         await stop.wait()
 
 
-def _parse_age(text: str, option: str) -> timedelta:
+def parse_age(text: str, option: str) -> timedelta:
     match = re.fullmatch(r"([1-9][0-9]{0,4})([smhd])", text)
     if not match:
         raise typer.BadParameter("write it like 90d, 12h, 30m or 45s", param_hint=option)

@@ -10,6 +10,7 @@ from lorafleet.errors import (
     NoRoomError,
     UnavailableError,
 )
+from lorafleet.refs import has_prefix
 from lorafleet.routing.members import Member
 from lorafleet.routing.values import Copy
 from lorafleet.sizes import format_size
@@ -25,7 +26,12 @@ class Needs:
         self._device_bytes = sum(copy.device_bytes for copy in self.wanted.values())
 
     def are_met_by(self, member: Member) -> bool:
-        return self._permits(member) and self._has_room(member) and self._fits_model(member)
+        return (
+            self._permits(member)
+            and (not member.worker.prefix or self._knows(member))
+            and self._has_room(member)
+            and self._fits_model(member)
+        )
 
     def have_failed_on(self, member: Member, now: float) -> bool:
         failures = member.failures
@@ -41,6 +47,10 @@ class Needs:
                 f"no worker{f' of pool {pool}' if pool else ''} is connected and taking requests; "
                 "`lorafleet workers` lists them"
             )
+        if not (members := list(filter(self._knows, members))):
+            return UnavailableError(
+                f"no worker can serve {refs}: the token of each is limited to other names"
+            )
         if not (permitted := list(filter(self._permits, members))):
             return LicenseError(self._forbidden[min(member.worker.pool for member in members)])
         if not (roomy := list(filter(self._has_room, permitted))):
@@ -53,6 +63,9 @@ class Needs:
                 f"{refs} does not fit any worker's base model; `lorafleet explain` says why"
             )
         return UnavailableError("each worker that could serve this is suspended; try again shortly")
+
+    def _knows(self, member: Member) -> bool:
+        return all(has_prefix(version.name, member.worker.prefix) for version in self._versions)
 
     def _permits(self, member: Member) -> bool:
         return member.worker.pool not in self._forbidden

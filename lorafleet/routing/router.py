@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Self
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, Stack, read_stack
+from lorafleet.credentials import Credentials
 from lorafleet.errors import InvalidArgumentError, PreconditionError
 from lorafleet.lease import Selection
 from lorafleet.refs import check_fleet_name
 from lorafleet.routing.table import DEFAULT_LOAD_FACTOR, Route, RoutingTable
 from lorafleet.routing.watch import Watch
 from lorafleet.wire.channels import registry_addresses
+from lorafleet.wire.dialing import Dialer
 
 
 class Router:
@@ -25,6 +27,7 @@ class Router:
         registry: HOST:PORT, or several with commas. By default `LORAFLEET_REGISTRY`.
         pool: Only this pool's workers. By default all of them.
         load_factor: How many times its share of recent requests a worker may get.
+        credentials: A reader's token, and TLS. By default `LORAFLEET_TOKEN` and the like.
     """
 
     def __init__(
@@ -33,8 +36,9 @@ class Router:
         *,
         pool: str | None = None,
         load_factor: float = DEFAULT_LOAD_FACTOR,
+        credentials: Credentials | None = None,
     ) -> None:
-        registries = registry_addresses(registry)
+        dialer = Dialer(registry_addresses(registry), credentials)
         if not isinstance(load_factor, int | float) or not 1 <= load_factor < math.inf:
             raise InvalidArgumentError(
                 f"load_factor is a finite number from 1 up, such as 2; got {load_factor!r:.40}"
@@ -42,7 +46,7 @@ class Router:
         pool = "" if pool is None else check_fleet_name(pool, "pool")
         self._pid = os.getpid()
         self._table = RoutingTable(pool, load_factor)
-        self._watch = Watch(registries, pool, self._table.apply)
+        self._watch = Watch(dialer, pool, self._table.apply)
 
     def choose(self, ref: str, strength: float | None = None) -> Route:
         """Choose a worker for one adapter, and count the request against it."""

@@ -33,6 +33,8 @@ class RoutedWorker:
     drained: bool = False
     #: By digest.
     copies: Mapping[str, Copy] = field(default_factory=dict)
+    #: If there is one, it serves only the names under it.
+    prefix: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import count
 from queue import SimpleQueue
 
@@ -16,8 +16,8 @@ from lorafleet.routing.values import RoutingUpdate
 from lorafleet.v1 import routing_pb2 as pb
 from lorafleet.v1.agent_stream_pb2 import LogPosition
 from lorafleet.v1.routing_pb2_grpc import RoutingStub
-from lorafleet.wire.channels import open_channel
-from lorafleet.wire.errors import decode_error
+from lorafleet.wire.dialing import Dialer
+from lorafleet.wire.errors import decode_error, is_about_token
 from lorafleet.wire.routing import decode_routing_update
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,11 @@ _LONGEST_BACKOFF_SECONDS = 2.0
 
 
 class Watch:
-    def __init__(
-        self, registries: Sequence[str], pool: str, apply: Callable[[RoutingUpdate], None]
-    ) -> None:
+    def __init__(self, dialer: Dialer, pool: str, apply: Callable[[RoutingUpdate], None]) -> None:
         self.has_view = False
         self.is_closed = False
-        self._registries = random.sample(registries, len(registries))  # spreads the routers
+        self._registries = random.sample(dialer.addresses, len(dialer.addresses))  # spreads routers
+        self._dialer = dialer
         self._pool = pool
         self._apply = apply
         self._position: LogPosition | None = None
@@ -58,7 +57,8 @@ class Watch:
             self._changed.wait_for(lambda: self.has_view or self._failure or self.is_closed)
             self._check_open()
             if not self.has_view:
-                raise UnavailableError(f"the router has no view of the fleet yet: {self._failure}")
+                kind = type(self._failure) if is_about_token(self._failure) else UnavailableError
+                raise kind(f"the router has no view of the fleet yet: {self._failure}")
 
     def sync(self, timeout: float | None) -> None:
         with self._changed:
@@ -86,13 +86,14 @@ class Watch:
 
     def _run(self) -> None:
         failures = 0
+        logged: LorafleetError | None = None
         for turn in count():
             error = self._connect(self._registries[turn % len(self._registries)])
             with self._changed:
                 if self.is_closed:
                     return
-                if self._lost_time is None or not turn:
-                    log.warning("%s; trying again", error)
+                if self._lost_time is None or type(error) is not type(logged):
+                    log.warning("%s; trying again", logged := error)
                 if self._lost_time is None:
                     self._lost_time, failures = time.monotonic(), 0
                 failures += 1
@@ -109,12 +110,14 @@ class Watch:
         with self._changed:
             if self.is_closed:
                 return ended
-            self._channel = channel = open_channel(address)
+            self._channel = channel = self._dialer.open(address)
             outbox = self._outbox = SimpleQueue[pb.WatchRoutesRequest | None]()
             outbox.put(
                 pb.WatchRoutesRequest(pool=self._pool, position=self._position, sync=self._asked)
             )
-            call = RoutingStub(channel).WatchRoutes(iter(outbox.get, None))
+            call = RoutingStub(channel).WatchRoutes(
+                iter(outbox.get, None), metadata=self._dialer.metadata()
+            )
         watchdog = threading.Timer(_ANSWER_SECONDS, call.cancel)
         watchdog.daemon = True
         watchdog.start()

@@ -193,11 +193,11 @@ class Version(_message.Message):
     license: _builtins.str
     """The licence. Empty means unknown."""
     base_model: _builtins.str
-    """The model that it was trained on."""
+    """The model that it was trained on. A reader gets "(a location)" in place of a path or a URI."""
     source_url: _builtins.str
     """A page about where it came from."""
     uri: _builtins.str
-    """Where agents read the weights file."""
+    """Where agents read the weights file. Empty for a reader."""
     alpha: _builtins.float
     """The alpha that was given at registration in place of the file's own."""
     revoked_reason: _builtins.str
@@ -388,9 +388,9 @@ class Event(_message.Message):
     kind: _builtins.str
     """What happened, such as "version.registered" or "alias.set"."""
     name: _builtins.str
-    """The adapter that it happened to. Empty for a change of licence terms."""
+    """The adapter that it happened to. Empty for a change of licence terms, a worker or a token."""
     actor: _builtins.str
-    """Who did it."""
+    """Who did it: a token's name and an address. With no tokens, the name is the caller's own claim."""
     @_builtins.property
     def details(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The values that were written."""

@@ -95,7 +95,7 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     VERDICT_FAILED: _Verdict.ValueType  # 3
     """Its load failed."""
     VERDICT_FORBIDDEN: _Verdict.ValueType  # 4
-    """The pool's licence policy forbids it."""
+    """The pool's licence policy forbids it, or the worker's token is limited to other names."""
     VERDICT_DOES_NOT_FIT: _Verdict.ValueType  # 5
     """Its shapes are not the base model's, or it is larger than the worker's whole budget."""
     VERDICT_NO_ROOM: _Verdict.ValueType  # 6
@@ -119,7 +119,7 @@ VERDICT_LOADING: Verdict.ValueType  # 2
 VERDICT_FAILED: Verdict.ValueType  # 3
 """Its load failed."""
 VERDICT_FORBIDDEN: Verdict.ValueType  # 4
-"""The pool's licence policy forbids it."""
+"""The pool's licence policy forbids it, or the worker's token is limited to other names."""
 VERDICT_DOES_NOT_FIT: Verdict.ValueType  # 5
 """Its shapes are not the base model's, or it is larger than the worker's whole budget."""
 VERDICT_NO_ROOM: Verdict.ValueType  # 6
@@ -184,6 +184,7 @@ class Worker(_message.Message):
     DRAINED_FIELD_NUMBER: _builtins.int
     DEVICE_PINNED_BYTES_FIELD_NUMBER: _builtins.int
     DEVICE_LEASED_BYTES_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the fleet."""
     pool: _builtins.str
@@ -220,6 +221,8 @@ class Worker(_message.Message):
     """The part of `device_used_bytes` that pins hold."""
     device_leased_bytes: _builtins.int
     """The part of `device_used_bytes` that only leases and rollouts hold. The rest is idle."""
+    prefix: _builtins.str
+    """The prefix of its agent's token. If there is one, it knows and serves no other names."""
     @_builtins.property
     def last_seen_time(self) -> _timestamp_pb2.Timestamp:
         """When it was last heard from."""
@@ -245,10 +248,11 @@ class Worker(_message.Message):
         drained: _builtins.bool = ...,
         device_pinned_bytes: _builtins.int = ...,
         device_leased_bytes: _builtins.int = ...,
+        prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "last_seen_time", b"last_seen_time", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_leased_bytes", b"device_leased_bytes", "device_pinned_bytes", b"device_pinned_bytes", "device_used_bytes", b"device_used_bytes", "drained", b"drained", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes", "base_shapes", b"base_shapes", "connected", b"connected", "device", b"device", "device_budget_bytes", b"device_budget_bytes", "device_leased_bytes", b"device_leased_bytes", "device_pinned_bytes", b"device_pinned_bytes", "device_used_bytes", b"device_used_bytes", "drained", b"drained", "draining", b"draining", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "host_used_bytes", b"host_used_bytes", "hostname", b"hostname", "last_seen_time", b"last_seen_time", "lost", b"lost", "name", b"name", "pool", b"pool", "prefix", b"prefix", "unpinned_bytes", b"unpinned_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__unpinned_bytes: _TypeAlias = _typing.Literal["unpinned_bytes"]  # noqa: Y015
     _WhichOneofArgType__unpinned_bytes: _TypeAlias = _typing.Literal["_unpinned_bytes", b"_unpinned_bytes"]  # noqa: Y015

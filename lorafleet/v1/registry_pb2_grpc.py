@@ -36,6 +36,9 @@ class AdapterRegistryStub(object):
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
+
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
     """
@@ -208,6 +211,9 @@ class AdapterRegistryServicer(object):
     version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
@@ -601,6 +607,9 @@ class AdapterRegistry(object):
     version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.

@@ -37,6 +37,9 @@ class AdapterRegistryStub:
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
+
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
     """
@@ -131,6 +134,9 @@ class AdapterRegistryAsyncStub(AdapterRegistryStub):
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
 
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
+
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.
     """
@@ -220,6 +226,9 @@ class AdapterRegistryServicer(metaclass=_abc_1.ABCMeta):
     version, a licence that the pool forbids, or removing what is pinned, FAILED_PRECONDITION; a
     stale etag or expected_version ABORTED; a revision that the log does not hold OUT_OF_RANGE; no
     room RESOURCE_EXHAUSTED; storage or the database being down UNAVAILABLE.
+
+    Where tokens are needed (see Tokens), a caller is shown only what its role and prefix allow, so
+    a page can be short or empty and revisions can be missing.
 
     Lists are paged. page_size is 100 by default and 1000 at most. Pass next_page_token back as
     page_token, with the same filters, until it is empty.

@@ -278,6 +278,7 @@ class RoutedWorker(_message.Message):
     DEVICE_BUDGET_BYTES_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     pool: _builtins.str
@@ -290,6 +291,8 @@ class RoutedWorker(_message.Message):
     """The device tier's budget."""
     drained: _builtins.bool
     """It should get no new requests."""
+    prefix: _builtins.str
+    """If there is one, it serves only names that start with it, in any letter case."""
     @_builtins.property
     def copies(self) -> _containers.MessageMap[_builtins.str, Global___RoutedCopy]:
         """Its inventory, by digest."""
@@ -304,10 +307,11 @@ class RoutedWorker(_message.Message):
         device_budget_bytes: _builtins.int = ...,
         drained: _builtins.bool = ...,
         copies: _abc.Mapping[_builtins.str, Global___RoutedCopy] | None = ...,
+        prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "device_budget_bytes", b"device_budget_bytes", "drained", b"drained", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "name", b"name", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "device_budget_bytes", b"device_budget_bytes", "drained", b"drained", "engine_url", b"engine_url", "host_budget_bytes", b"host_budget_bytes", "name", b"name", "pool", b"pool", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """The gRPC settings on which clients and servers must agree."""
 
+import ipaddress
 import os
 from pathlib import Path
 from urllib.parse import quote
@@ -12,7 +13,8 @@ from lorafleet.sizes import MIB
 
 DEFAULT_REGISTRY = "127.0.0.1:50051"
 
-#: Says who is calling, for the event log. It is the caller's own claim.
+AUTHORIZATION_HEADER = "authorization"
+#: Says who is calling, for the event log of a registry without tokens. It is only a claim.
 USER_HEADER = "lorafleet-user"
 #: The same in every try of one call, and in no other call.
 REQUEST_ID_HEADER = "lorafleet-request-id"
@@ -63,11 +65,23 @@ def split_address(address: str) -> tuple[str, int]:
     return host, int(port)
 
 
-def open_channel(address: str) -> grpc.Channel:
-    split_address(address)
+def is_loopback(address: str) -> bool:
+    host, _ = split_address(address)
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def open_channel(address: str, tls: grpc.ChannelCredentials | None = None) -> grpc.Channel:
     # Despite its name, this is how long a dial waits for a machine that is gone.
     dial_timeout = ("grpc.min_reconnect_backoff_ms", 5_000)
-    return grpc.insecure_channel(address, [*_SHARED, *_REDIAL, dial_timeout])
+    # gRPC would send even these calls to $http_proxy, and their token with them.
+    proxy = ("grpc.enable_http_proxy", int(not is_loopback(address)))
+    options = [*_SHARED, *_REDIAL, dial_timeout, proxy]
+    if tls:
+        return grpc.secure_channel(address, tls, options)
+    return grpc.insecure_channel(address, options)
 
 
 def socket_target(path: Path) -> str:

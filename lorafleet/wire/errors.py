@@ -1,13 +1,19 @@
 """Errors as gRPC statuses, and back."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError
+from lorafleet.errors import (
+    AccessDeniedError,
+    DeadlineError,
+    LorafleetError,
+    UnauthenticatedError,
+    UnavailableError,
+)
 
 _DOMAIN = "lorafleet"
 # A status travels in trailers, twice over, and clients drop trailers beyond 8 KiB.
@@ -36,11 +42,24 @@ def decode_error(failure: grpc.RpcError, peer: str) -> LorafleetError:
             return error_for(info.reason, call.details())
     if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return UnavailableError(
-            f"cannot reach {peer}; check that it is running, and the address ({call.details()})"
+            f"cannot reach {peer}; check that it is running, and the address{_tls_hint(call)} "
+            f"({call.details()})"
         )
     if call.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineError(f"{peer} did not answer in time; try again, or with a longer timeout")
     return error_for(call.code().name, f"{peer} answered {call.code().name}: {call.details()}")
+
+
+def is_about_token(error: LorafleetError | None) -> TypeGuard[LorafleetError]:
+    """Whether a stream was refused for a cause that waiting will not cure."""
+    return isinstance(error, UnauthenticatedError | AccessDeniedError)
+
+
+def _tls_hint(call: Any) -> str:
+    """A port that answers and then hangs up usually speaks TLS when we do not, or the reverse."""
+    signs = ("handshake", "ssl", "tls", "socket closed", "connection reset", "verification")
+    is_likely = any(sign in (call.details() or "").lower() for sign in signs)
+    return " and TLS settings" if is_likely else ""
 
 
 def error_for(reason: str, message: str) -> LorafleetError:

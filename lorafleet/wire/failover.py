@@ -1,18 +1,19 @@
 """A channel to several replicas of one registry, which moves on when one does not answer."""
 
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import grpc
 
-from lorafleet.wire.channels import REQUEST_ID_HEADER, open_channel
+from lorafleet.wire.channels import REQUEST_ID_HEADER
+from lorafleet.wire.dialing import Dialer, Metadata
 
 Reply = TypeVar("Reply")
-Metadata = tuple[tuple[str, str], ...]
 
 #: How long to go on trying several replicas that all fail, as they do while Postgres restarts.
 PATIENCE_SECONDS = 10.0
@@ -42,9 +43,14 @@ class FailoverChannel:
     which the registry knows a write that it has made already. Calls raise `grpc.RpcError`.
     """
 
-    def __init__(self, addresses: Sequence[str]) -> None:
+    def __init__(self, dialer: Dialer) -> None:
         self.is_closed = False
-        self._channels = [open_channel(address) for address in addresses]  # each dials on first use
+        self._dialer = dialer
+        self._lock = threading.Lock()
+        self._certificates = dialer.certificates()
+        self._channels = list(map(dialer.open, dialer.addresses))  # each dials on first use
+        #: Those from before a rotation. They may still carry calls, and hang up when idle.
+        self._outdated: list[grpc.Channel] = []
         self._current = 0
 
     def attempt(self, call: Callable[[grpc.Channel], Reply], timeout: float | None = None) -> Reply:
@@ -58,27 +64,27 @@ class FailoverChannel:
                     raise
 
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
-        calls = {channel: channel.unary_unary(method, **codecs) for channel in self._channels}
+        calls = cache(lambda channel: channel.unary_unary(method, **codecs))
 
         def call(request: Any, timeout: float, metadata: Metadata = ()) -> Any:
             deadline = time.monotonic() + timeout
             metadata = (*metadata, (REQUEST_ID_HEADER, give_request_id(request)))
             return self.attempt(
-                lambda channel: calls[channel](request, deadline - time.monotonic(), metadata),
+                lambda channel: calls(channel)(request, deadline - time.monotonic(), metadata),
                 timeout,
             )
 
         return call
 
     def unary_stream(self, method: str, **codecs: Any) -> Callable[..., "_Stream"]:
-        calls = {channel: channel.unary_stream(method, **codecs) for channel in self._channels}
+        calls = cache(lambda channel: channel.unary_stream(method, **codecs))
         resume = _RESUMABLE.get(method.rpartition("/")[2])
 
         def call(request: Any, timeout: float | None = None, metadata: Metadata = ()) -> _Stream:
             deadline, request = timeout and time.monotonic() + timeout, deepcopy(request)
 
             def start(channel: grpc.Channel) -> Any:
-                return calls[channel](request, deadline and deadline - time.monotonic(), metadata)
+                return calls(channel)(request, deadline and deadline - time.monotonic(), metadata)
 
             return _Stream(self, start, partial(resume, request) if resume else None)
 
@@ -88,9 +94,20 @@ class FailoverChannel:
         """Only the caller can send an upload again, so it goes through `attempt`."""
 
     def close(self) -> None:
-        self.is_closed = True
-        for channel in self._channels:
+        with self._lock:
+            self.is_closed = True
+        for channel in (*self._outdated, *self._channels):
             channel.close()
+
+    def _channel(self, index: int) -> grpc.Channel:
+        """A channel keeps the certificates that it was opened with, so new ones need another."""
+        with self._lock:
+            certificates = self._dialer.certificates()
+            if certificates is not self._certificates and not self.is_closed:
+                self._outdated += self._channels
+                self._channels = list(map(self._dialer.open, self._dialer.addresses))
+                self._certificates = certificates
+            return self._channels[index]
 
 
 def give_request_id(request: Any) -> str:
@@ -115,7 +132,7 @@ class _Tries:
         self._failures = 0
 
     def channel(self) -> grpc.Channel:
-        return self._owner._channels[self._index]
+        return self._owner._channel(self._index)
 
     def go_on(self, failure: Any) -> bool:
         """Turn to the next replica if this one is at fault. Returns whether to try there."""

@@ -31,6 +31,7 @@ def encode_worker(worker: Worker) -> pb.Worker:
         lost=worker.lost,
         drained=worker.drained,
         base_shapes=worker.base_shapes,
+        prefix=worker.prefix,
     )
 
 
@@ -55,6 +56,7 @@ def decode_worker(message: pb.Worker) -> Worker:
         lost=message.lost,
         drained=message.drained,
         base_shapes=message.base_shapes,
+        prefix=message.prefix,
     )
 
 

@@ -67,6 +67,7 @@ def encode_routed_worker(worker: RoutedWorker) -> pb.RoutedWorker:
         host_budget_bytes=worker.host_budget_bytes,
         device_budget_bytes=worker.device_budget_bytes,
         drained=worker.drained,
+        prefix=worker.prefix,
         copies={digest: _encode_copy(copy) for digest, copy in worker.copies.items()},
     )
 
@@ -79,6 +80,7 @@ def decode_routed_worker(message: pb.RoutedWorker) -> RoutedWorker:
         host_budget_bytes=message.host_budget_bytes,
         device_budget_bytes=message.device_budget_bytes,
         drained=message.drained,
+        prefix=message.prefix,
         copies={digest: _decode_copy(copy) for digest, copy in message.copies.items()},
     )
 

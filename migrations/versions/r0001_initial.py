@@ -212,6 +212,7 @@ def _create_fleet() -> None:
         sa.Column("engine_url", sa.Text, nullable=False),
         sa.Column("unpinned_bytes", sa.BigInteger),
         sa.Column("base_shapes", sa.Text, nullable=False),
+        sa.Column("prefix", sa.Text, nullable=False),
         sa.Column("device_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("host_budget_bytes", sa.BigInteger, nullable=False),
         sa.Column("device_used_bytes", sa.BigInteger, nullable=False),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lorafleet.errors import AccessDeniedError
+from lorafleet.refs import has_prefix
 from lorafleet.tokens import Role
 
 
@@ -24,8 +25,7 @@ class Caller:
         return self.role is not Role.READER
 
     def sees(self, name: str) -> bool:
-        """In any letter case, as names are unique: or a clash would tell of a hidden name."""
-        return not self.prefix or name.lower().startswith(self.prefix)
+        return has_prefix(name, self.prefix)
 
     def check_name(self, name: str) -> None:
         """The refusal is the same whether or not the name exists."""

@@ -16,6 +16,12 @@ from lorafleet.tokens import Token
 _LOOK_SECONDS = 60.0
 
 
+def bearer_token(header: object) -> str | None:
+    """The token in an `authorization` header."""
+    scheme, _, token = header.partition(" ") if isinstance(header, str) else ("", "", "")
+    return token.strip() if scheme.lower() == "bearer" else None
+
+
 class Gatekeeper:
     """It belongs to the event loop's thread."""
 
@@ -35,6 +41,10 @@ class Gatekeeper:
         key = hashed(token)
         if key not in self._feed.tokens:
             await self._feed.freshen()  # another replica may have made it just now
+        return self.holder_of(key)
+
+    def holder_of(self, key: str) -> Caller:
+        """For one who has proved in another way that they hold the token with this hash."""
         known = self._valid(key)
         return Caller(known.name, known.role, known.prefix, known.pool)
 

@@ -12,7 +12,7 @@ from lorafleet.errors import AlreadyExistsError, NotFoundError
 from lorafleet.registry import event_log
 from lorafleet.registry.database import Database
 from lorafleet.registry.tables import tokens
-from lorafleet.tokens import Role, Token
+from lorafleet.tokens import SECRET_START, Role, Token
 
 _CREATED, _REVOKED = "token.created", "token.revoked"
 #: The kinds of the events that change tokens. They name no adapter.
@@ -20,8 +20,7 @@ TOKEN_KINDS = {_CREATED, _REVOKED}
 
 
 def new_secret() -> str:
-    """The fixed start lets secret scanners know it."""
-    return f"lft_{secrets.token_hex(32)}"
+    return SECRET_START + secrets.token_hex(32)
 
 
 def hashed(secret: str) -> str:
@@ -44,11 +43,12 @@ class TokenStore:
             connection.execute(sa.insert(tokens), asdict(token) | {"sha256": hashed(secret)})
             event_log.append(connection, revision, _CREATED, "", actor, _details(token), now)
 
-    def revoke(self, name: str, actor: str) -> Token:
+    def revoke(self, name: str, prefix: str, actor: str) -> Token:
+        """With a `prefix`, as in `page`, only tokens that are limited to it can be found."""
         with self._database.write() as connection:
             revision, now = event_log.lock(connection), datetime.now(UTC)
             token = _find(connection, name)
-            if token is None:
+            if token is None or prefix not in ("", token.prefix):
                 raise NotFoundError("there is no token of that name; `token list` shows the names")
             if token.revoke_time:
                 return token
@@ -57,9 +57,11 @@ class TokenStore:
             return replace(token, revoke_time=now)
 
     def page(self, prefix: str, after: str, limit: int) -> list[Token]:
-        query = sa.select(tokens).where(
-            tokens.c.name > after, tokens.c.name.startswith(prefix, autoescape=True)
-        )
+        query = sa.select(tokens).where(tokens.c.name > after)
+        if prefix:
+            query = query.filter_by(prefix=prefix).where(
+                tokens.c.name.startswith(prefix, autoescape=True)
+            )
         with self._database.read() as connection:
             return list(map(_token, connection.execute(query.order_by("name").limit(limit))))
 
@@ -76,7 +78,7 @@ def _find(connection: sa.Connection, name: str) -> Token | None:
 
 def _token(row: sa.Row[Any]) -> Token:
     values = {field.name: getattr(row, field.name) for field in fields(Token)}
-    return Token(**values | {"role": Role(row.role)})
+    return replace(Token(**values), role=Role(row.role))
 
 
 def _details(token: Token) -> dict[str, str]:

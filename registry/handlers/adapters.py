@@ -4,7 +4,8 @@ from asyncio import to_thread
 
 from lorafleet.refs import check_name
 from lorafleet.registry import edits, request_fields
-from lorafleet.registry.calls import Context, unary
+from lorafleet.registry.access import views
+from lorafleet.registry.calls import Context, caller, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.paging import Page
 from lorafleet.v1 import registry_pb2 as pb
@@ -16,8 +17,8 @@ class AdapterHandlers(Handlers):
     async def GetAdapter(
         self, request: pb.GetAdapterRequest, context: Context
     ) -> pb.GetAdapterResponse:
-        adapter = await to_thread(self.catalog.adapter, check_name(request.name))
-        return pb.GetAdapterResponse(adapter=encode_adapter(adapter))
+        adapter = await to_thread(self.own_catalog.adapter, check_name(request.name))
+        return pb.GetAdapterResponse(adapter=encode_adapter(views.adapter(caller(), adapter)))
 
     @unary
     async def ListAdapters(
@@ -26,11 +27,12 @@ class AdapterHandlers(Handlers):
         wanted = request_fields.adapter_filter(request)
         query = ["adapters", wanted.facets, wanted.text]
         page = Page(request.page_size, request.page_token, query, start=("",))
-        found, horizon = await to_thread(self.catalog.adapters, wanted, *page.after, page.limit)
+        found, horizon = await to_thread(self.own_catalog.adapters, wanted, *page.after, page.limit)
         found, token = page.cut(found, lambda adapter: (adapter.name,))
         if horizon and not token:
             token = page.token((horizon,))
-        return pb.ListAdaptersResponse(adapters=map(encode_adapter, found), next_page_token=token)
+        shown = (encode_adapter(views.adapter(caller(), adapter)) for adapter in found)
+        return pb.ListAdaptersResponse(adapters=shown, next_page_token=token)
 
     @unary
     async def UpdateAdapter(

@@ -4,8 +4,10 @@ from asyncio import to_thread
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from lorafleet.fleet import Worker
 from lorafleet.refs import check_name
-from lorafleet.registry.calls import Context, caller, request_id
+from lorafleet.registry.access import views
+from lorafleet.registry.calls import Context, actor, caller, request_id
 from lorafleet.registry.catalog_store import CatalogStore, Written
 from lorafleet.registry.edits import Edit
 from lorafleet.registry.event_store import EventStore
@@ -28,6 +30,10 @@ class Handlers:
     registrar: Registrar
     placements: PlacementStore
 
+    @property
+    def own_catalog(self) -> CatalogStore:
+        return self.catalog.within(caller().prefix)
+
     async def write(
         self,
         name: str,
@@ -35,20 +41,24 @@ class Handlers:
         decide: Callable[[CatalogEntry], Edit],
         validate_only: bool = False,
     ) -> Written:
-        actor, request = caller(context), request_id(context)
+        who, request = actor(context), request_id(context)
         written = await to_thread(
-            self.catalog.write, check_name(name), actor, decide, validate_only, request
+            self.own_catalog.write, check_name(name), who, decide, validate_only, request
         )
         await self.catch_up()
         return written
 
     async def view(self, names: Collection[str]) -> FleetView:
-        """The fleet as it is now, with all that workers say of these adapters."""
+        """The fleet as the caller may see it now, with all that workers say of these adapters."""
         await self.feed.refresh()
         catalog, licensing = dict(self.feed.catalog), self.feed.licensing
-        workers = {worker.name: worker for worker in await to_thread(self.fleet.workers)}
-        holdings = await to_thread(self.placements.holdings, names)
+        workers = {worker.name: worker for worker in await self.workers()}
+        holdings = views.holdings(caller(), await to_thread(self.placements.holdings, names))
         return FleetView(catalog, licensing, workers, holdings)
+
+    async def workers(self, *, name: str = "", pool: str = "") -> list[Worker]:
+        found = await to_thread(self.fleet.workers, name=name, pool=pool)
+        return [worker for worker in found if views.sees_worker(caller(), worker.prefix)]
 
     async def catch_up(self) -> None:
         """Call between a commit and its reply, so that every replica's next read sees it."""

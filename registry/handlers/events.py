@@ -2,10 +2,13 @@
 
 from asyncio import to_thread
 
+from lorafleet.catalog import Event
 from lorafleet.refs import check_name
-from lorafleet.registry.calls import Context, errors_as_status, unary
+from lorafleet.registry.access import views
+from lorafleet.registry.calls import Context, caller, errors_as_status, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.paging import MAX_PAGE_SIZE, Page
+from lorafleet.v1 import catalog_pb2
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_event
 
@@ -20,7 +23,7 @@ class EventHandlers(Handlers):
         after = page.after[0] if request.page_token else _after(request)
         found, _ = await to_thread(self.events.after, after, page.limit, name)
         found, token = page.cut(found, lambda event: (event.revision,))
-        return pb.ListEventsResponse(events=map(encode_event, found), next_page_token=token)
+        return pb.ListEventsResponse(events=_shown(found), next_page_token=token)
 
     async def WatchEvents(self, request: pb.WatchEventsRequest, context: Context) -> None:
         async with errors_as_status(context):
@@ -29,10 +32,14 @@ class EventHandlers(Handlers):
             while True:
                 position = self.feed.position
                 events, revision = await to_thread(self.events.after, revision, MAX_PAGE_SIZE, name)
-                for event in events:
-                    await context.write(pb.WatchEventsResponse(event=encode_event(event)))
+                for event in _shown(events):
+                    await context.write(pb.WatchEventsResponse(event=event))
                 if len(events) < MAX_PAGE_SIZE:
                     await self.feed.moved_from(position)
+
+
+def _shown(events: list[Event]) -> list[catalog_pb2.Event]:
+    return [encode_event(event) for event in events if views.sees_event(caller(), event)]
 
 
 def _after(request: pb.ListEventsRequest | pb.WatchEventsRequest) -> int | None:

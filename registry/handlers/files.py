@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.registry import license_names, request_fields
-from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.calls import Context, actor, caller, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.upload import Upload
 from lorafleet.v1 import registry_pb2 as pb
@@ -28,6 +28,7 @@ class FileHandlers(Handlers):
         if first is None or not first.HasField("header"):
             raise InvalidArgumentError("the first message of a push must be its header")
         header = first.header
+        caller().check_name(header.registration.name)
         if header.registration.uri:
             raise InvalidArgumentError("a push carries its files, so it takes no uri")
         request_fields.submission(header.registration)  # refuse a bad field before the upload
@@ -53,7 +54,7 @@ class FileHandlers(Handlers):
         self, request: pb.RegisterAdapterRequest, context: Context, pushed: Upload | None = None
     ) -> pb.RegisterAdapterResponse:
         submission = request_fields.submission(request)
-        done = await self.registrar.register(submission, caller(context), pushed)
+        done = await self.registrar.register(submission, actor(context), pushed)
         await self.catch_up()
         given = submission.version_fields.license or ""
         return pb.RegisterAdapterResponse(

@@ -10,7 +10,8 @@ from lorafleet.license_expressions import license_key
 from lorafleet.licensing import UNKNOWN, Terms
 from lorafleet.refs import check_name
 from lorafleet.registry import edits, fields, license_names, progress, request_fields, targeting
-from lorafleet.registry.calls import Context, unary
+from lorafleet.registry.access import views
+from lorafleet.registry.calls import Context, caller, unary
 from lorafleet.registry.edits import Edit
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.paging import Page
@@ -94,7 +95,8 @@ class FleetHandlers(Handlers):
             self.fleet.workers, pool=request.pool, after=page.after[0], limit=page.limit
         )
         found, token = page.cut(found, lambda worker: (worker.name,))
-        return pb.ListWorkersResponse(workers=map(encode_worker, found), next_page_token=token)
+        shown = (encode_worker(w) for w in found if views.sees_worker(caller(), w.prefix))
+        return pb.ListWorkersResponse(workers=shown, next_page_token=token)
 
     @unary
     async def ListInventory(
@@ -111,6 +113,8 @@ class FleetHandlers(Handlers):
         terms = Terms(base_licenses=self.feed.licensing.base_licenses)
 
         def keep(entry: InventoryEntry) -> bool:
+            if not caller().sees(entry.name):
+                return False
             if not license:
                 return True
             version = self.feed.version_of(entry)
@@ -120,8 +124,8 @@ class FleetHandlers(Handlers):
             self.fleet.inventory, **filters, after=page.after, limit=page.limit, keep=keep
         )
         found, token = page.cut(found, lambda entry: (entry.worker, entry.name, entry.version))
-        entries = map(encode_inventory_entry, found)
+        entries = (encode_inventory_entry(views.inventory_entry(caller(), e)) for e in found)
         return pb.ListInventoryResponse(entries=entries, next_page_token=token)
 
     async def _workers(self, target: Pin) -> list[Worker]:
-        return await to_thread(self.fleet.workers, name=target.worker, pool=target.pool)
+        return await self.workers(name=target.worker, pool=target.pool)

@@ -7,7 +7,8 @@ from lorafleet.errors import InvalidArgumentError, LicenseError
 from lorafleet.licensing import Licensing
 from lorafleet.refs import check_fleet_name
 from lorafleet.registry import fields, license_names, request_fields
-from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.access import views
+from lorafleet.registry.calls import Context, actor, caller, unary
 from lorafleet.registry.filters import AdapterFilter
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.v1 import fleet_pb2
@@ -21,7 +22,7 @@ class LicenseHandlers(Handlers):
     async def GetLicensing(
         self, request: pb.GetLicensingRequest, context: Context
     ) -> pb.GetLicensingResponse:
-        licensing = await to_thread(self.licenses.licensing)
+        licensing = views.licensing(caller(), await to_thread(self.licenses.licensing))
         policies = {pool: encode_policy(policy) for pool, policy in licensing.policies.items()}
         return pb.GetLicensingResponse(policies=policies, base_licenses=licensing.base_licenses)
 
@@ -37,7 +38,7 @@ class LicenseHandlers(Handlers):
         if not await to_thread(self.fleet.workers, pool=pool, limit=1):
             reply.warnings.append(f"pool {pool} has no workers yet; check its name")
         if not request.validate_only:
-            await to_thread(self.licenses.set_policy, pool, policy, caller(context))
+            await to_thread(self.licenses.set_policy, pool, policy, actor(context))
             await self.catch_up()
         return reply
 
@@ -56,11 +57,13 @@ class LicenseHandlers(Handlers):
             forbidden=await to_thread(self._forbidden, old, new),
             warnings=license_names.warnings(request.license, license),
         )
-        users, _ = await to_thread(self.catalog.adapters, AdapterFilter.of(base_model=model), "", 1)
+        users, _ = await to_thread(
+            self.own_catalog.adapters, AdapterFilter.of(base_model=model), "", 1
+        )
         if not users:
             reply.warnings.append("no version names this base model yet; check its name")
         if not request.validate_only:
-            await to_thread(self.licenses.set_base_license, model, license, caller(context))
+            await to_thread(self.licenses.set_base_license, model, license, actor(context))
             await self.catch_up()
         return reply
 

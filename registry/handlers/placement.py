@@ -7,7 +7,7 @@ from lorafleet.errors import PreconditionError
 from lorafleet.fleet import Worker
 from lorafleet.refs import check_fleet_name, parse_ref
 from lorafleet.registry import fields, progress, targeting
-from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.calls import Context, actor, caller, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.resolving import unknown_adapter
 from lorafleet.v1 import registry_pb2 as pb
@@ -24,7 +24,7 @@ class PlacementHandlers(Handlers):
         target = Pin(str(ref), request.worker, request.pool)
         view = await self.view([ref.name])
         if ref.name not in view.catalog:
-            raise await to_thread(unknown_adapter, ref.name, view.catalog)
+            raise await to_thread(unknown_adapter, ref.name, filter(caller().sees, view.catalog))
         version = view.catalog[ref.name].find(ref)
         workers = [w for w in view.workers.values() if target.covers(w.name, w.pool)]
         targeting.check_known(target, workers)
@@ -64,13 +64,13 @@ class PlacementHandlers(Handlers):
             raise PreconditionError(
                 f"{worker.name} is connected; drain it and stop its agent first"
             )
-        await to_thread(self.placements.forget, worker, caller(context))
+        await to_thread(self.placements.forget, worker, actor(context))
         await self.catch_up()
         return pb.ForgetWorkerResponse()
 
     async def _set_draining(self, name: str, context: Context, *, draining: bool) -> None:
         check_fleet_name(name, "worker")
-        await to_thread(self.placements.set_draining, name, draining, caller(context))
+        await to_thread(self.placements.set_draining, name, draining, actor(context))
         await self.catch_up()
 
     async def _worker(self, name: str) -> Worker:

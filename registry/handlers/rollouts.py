@@ -13,7 +13,7 @@ from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError, Un
 from lorafleet.explanations import Phase, Progress
 from lorafleet.refs import check_name
 from lorafleet.registry import progress, request_fields, rollout_edits
-from lorafleet.registry.calls import Context, caller, errors_as_status
+from lorafleet.registry.calls import Context, actor, errors_as_status
 from lorafleet.registry.catalog_store import Written
 from lorafleet.registry.edits import Edit
 from lorafleet.registry.handlers.base import Handlers
@@ -36,10 +36,10 @@ class RolloutHandlers(Handlers):
             timeout = request_fields.timeout(request)
             expiry = datetime.now(UTC) + timedelta(seconds=timeout) + _EXPIRY_MARGIN
             wanted = Rollout(uuid.uuid4().hex, alias, 0, request.version, expiry)
-            actor = caller(context)
+            who = actor(context)
             # Shielded, so that a caller who leaves now cannot have it begin after it is abandoned.
             beginning = asyncio.ensure_future(
-                self._step(name, actor, lambda e: rollout_edits.begin(e, wanted, expected))
+                self._step(name, who, lambda e: rollout_edits.begin(e, wanted, expected))
             )
             try:
                 written = await asyncio.shield(beginning)
@@ -48,10 +48,10 @@ class RolloutHandlers(Handlers):
                 if rollout and rollout.id == wanted.id:
                     done = await self._warm(name, rollout, timeout, context)
                     written = await self._step(
-                        name, actor, lambda entry: rollout_edits.finish(entry, rollout)
+                        name, who, lambda entry: rollout_edits.finish(entry, rollout)
                     )
             except BaseException:
-                await asyncio.shield(self._abandon(beginning, name, wanted.id, actor))
+                await asyncio.shield(self._abandon(beginning, name, wanted.id, who))
                 raise
             adapter = encode_adapter(written.after.adapter)
             await context.write(
@@ -86,14 +86,14 @@ class RolloutHandlers(Handlers):
         return await to_thread(progress.of_rollout, view, entry, rollout)
 
     async def _abandon(
-        self, beginning: asyncio.Future[Written], name: str, rollout_id: str, actor: str
+        self, beginning: asyncio.Future[Written], name: str, rollout_id: str, who: str
     ) -> None:
         with suppress(LorafleetError):  # it never began, or it is left to expire
             await beginning
-            await self._step(name, actor, lambda entry: rollout_edits.abandon(entry, rollout_id))
+            await self._step(name, who, lambda entry: rollout_edits.abandon(entry, rollout_id))
 
-    async def _step(self, name: str, actor: str, decide: Callable[[CatalogEntry], Edit]) -> Written:
+    async def _step(self, name: str, who: str, decide: Callable[[CatalogEntry], Edit]) -> Written:
         """Without the caller's request id, by which each step would pass for the one before."""
-        written = await to_thread(self.catalog.write, name, actor, decide)
+        written = await to_thread(self.own_catalog.write, name, who, decide)
         await self.catch_up()
         return written

@@ -1,14 +1,18 @@
 """The RPCs on an adapter's versions."""
 
 from asyncio import to_thread
+from collections.abc import Mapping
 
+from lorafleet.catalog import Version
 from lorafleet.errors import NotFoundError
-from lorafleet.refs import LATEST, check_alias, check_name, parse_ref
+from lorafleet.refs import LATEST, Ref, check_alias, check_name, parse_ref
 from lorafleet.registry import edits, fields, license_names, request_fields
-from lorafleet.registry.calls import Context, caller, request_id, unary
+from lorafleet.registry.access import views
+from lorafleet.registry.access.callers import Caller
+from lorafleet.registry.calls import Context, actor, caller, request_id, unary
 from lorafleet.registry.handlers.base import Handlers
 from lorafleet.registry.paging import Page
-from lorafleet.resolving import resolve
+from lorafleet.resolving import CatalogEntry, resolve
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_adapter, encode_version
 
@@ -20,9 +24,10 @@ class VersionHandlers(Handlers):
     ) -> pb.ListVersionsResponse:
         name = check_name(request.name)
         page = Page(request.page_size, request.page_token, ["versions", name], start=(0,))
-        found = await to_thread(self.catalog.versions, name, *page.after, page.limit)
+        found = await to_thread(self.own_catalog.versions, name, *page.after, page.limit)
         found, token = page.cut(found, lambda version: (version.number,))
-        return pb.ListVersionsResponse(versions=map(encode_version, found), next_page_token=token)
+        shown = (encode_version(views.version(caller(), version)) for version in found)
+        return pb.ListVersionsResponse(versions=shown, next_page_token=token)
 
     @unary
     async def UpdateVersion(
@@ -57,7 +62,7 @@ class VersionHandlers(Handlers):
         name, alias = check_name(request.name), check_alias(request.alias or LATEST)
         expected = request.expected_version if request.HasField("expected_version") else None
         version = await to_thread(
-            self.catalog.rollback, name, alias, expected, caller(context), request_id(context)
+            self.own_catalog.rollback, name, alias, expected, actor(context), request_id(context)
         )
         await self.catch_up()
         return pb.RollbackAliasResponse(version=encode_version(version))
@@ -83,7 +88,7 @@ class VersionHandlers(Handlers):
         except (KeyError, NotFoundError):
             await self.feed.refresh()  # "not found" needs the database's word
             # In a thread, because finding the nearest names takes a while in a large catalog.
-            version, strength = await to_thread(resolve, self.feed.catalog, ref, asked)
+            version, strength = await to_thread(_resolve, self.feed.catalog, caller(), ref, asked)
         return pb.ResolveAdapterResponse(
             name=version.name,
             version=version.number,
@@ -92,3 +97,10 @@ class VersionHandlers(Handlers):
             license=version.license,
             base_license=self.feed.licensing.base_licenses.get(version.base_model.lower(), ""),
         )
+
+
+def _resolve(
+    catalog: Mapping[str, CatalogEntry], asker: Caller, ref: Ref, strength: float | None
+) -> tuple[Version, float]:
+    seen = {name: entry for name, entry in dict(catalog).items() if asker.sees(name)}
+    return resolve(seen, ref, strength)

@@ -1,0 +1,23 @@
+"""Makes a token straight in the database, which is how the first one comes to be."""
+
+from contextlib import closing
+from datetime import timedelta
+
+from lorafleet.registry import schema
+from lorafleet.registry.access.callers import LOCAL
+from lorafleet.registry.access.grants import grant
+from lorafleet.registry.access.token_store import TokenStore, new_secret
+from lorafleet.registry.database import Database
+from lorafleet.tokens import NewToken, Role
+
+
+def create_locally(
+    database_url: str, name: str, role: Role, prefix: str, pool: str, ttl: timedelta | None
+) -> NewToken:
+    """Replicas that are running learn of it as of any other write."""
+    seconds = None if ttl is None else ttl.total_seconds()
+    made = NewToken(grant(LOCAL, name, role, prefix, pool, seconds), new_secret())
+    with closing(Database(database_url)) as database:
+        schema.set_up(database)
+        TokenStore(database).create(made.token, made.secret, actor="local command")
+    return made

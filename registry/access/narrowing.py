@@ -1,0 +1,95 @@
+"""What the streams of agents and routers carry when their token has a prefix."""
+
+from dataclasses import replace
+
+from lorafleet.fleet import Report
+from lorafleet.refs import has_prefix
+from lorafleet.registry.access import views
+from lorafleet.registry.access.callers import Caller
+from lorafleet.registry.feed import Feed
+from lorafleet.resolving import CatalogUpdate, LogPosition
+from lorafleet.v1 import routing_pb2 as pb
+
+
+def narrow_update(update: CatalogUpdate, prefix: str) -> CatalogUpdate:
+    """Its position is marked with the prefix, for `resumed_position` to check."""
+    if not prefix:
+        return update
+    return replace(
+        update,
+        position=replace(update.position, event_id=prefix + update.position.event_id),
+        entries=tuple(entry for entry in update.entries if has_prefix(entry.adapter.name, prefix)),
+        removed=tuple(name for name in update.removed if has_prefix(name, prefix)),
+    )
+
+
+def resumed_position(claimed: LogPosition, prefix: str) -> LogPosition | None:
+    """None if the follower's copy was made under another prefix, and so needs a snapshot."""
+    event_id = claimed.event_id.rpartition("/")[2]
+    return replace(claimed, event_id=event_id) if claimed.event_id == prefix + event_id else None
+
+
+def narrow_report(report: Report, prefix: str) -> Report:
+    """An agent has no say about other names."""
+    if not prefix:
+        return report
+    return replace(report, changed=tuple(e for e in report.changed if has_prefix(e.name, prefix)))
+
+
+def _narrow_worker(worker: pb.RoutedWorker, digests: frozenset[str]) -> pb.RoutedWorker:
+    """Other weights are left out. The room that their pins hold comes off the budgets instead."""
+    narrowed = pb.RoutedWorker()
+    narrowed.CopyFrom(worker)
+    for digest, copy in worker.copies.items():
+        if digest not in digests:
+            del narrowed.copies[digest]
+            if copy.pinned:
+                narrowed.host_budget_bytes -= copy.size_bytes
+                narrowed.device_budget_bytes -= copy.device_bytes
+    return narrowed
+
+
+class PrefixDigests:
+    """The digests of the versions under each prefix, worked out once for each state of the feed."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._known: dict[str, tuple[LogPosition, frozenset[str]]] = {}
+
+    def under(self, prefix: str) -> frozenset[str]:
+        """The same object for as long as they stay the same."""
+        position, digests = self._known.get(prefix, (None, frozenset()))
+        if position is not self._feed.position:
+            entries = (e for name, e in self._feed.catalog.items() if has_prefix(name, prefix))
+            found = frozenset(v.digest for entry in entries for v in entry.versions.values())
+            digests = digests if found == digests else found
+            self._known[prefix] = self._feed.position, digests
+        return digests
+
+
+class NarrowedWorkers:
+    """The workers as one router sees them. As in the view, each is replaced only if it changes."""
+
+    def __init__(self, caller: Caller, digests: PrefixDigests) -> None:
+        self._caller = caller
+        self._digests = digests
+        self._last_digests: frozenset[str] | None = None
+        self._whole: dict[str, pb.RoutedWorker] = {}
+        self._narrowed: dict[str, pb.RoutedWorker] = {}
+
+    def of(self, workers: dict[str, pb.RoutedWorker]) -> dict[str, pb.RoutedWorker]:
+        if not self._caller.prefix:
+            return workers
+        digests, narrowed = self._digests.under(self._caller.prefix), {}
+        for name, worker in workers.items():
+            if not views.sees_worker(self._caller, worker.prefix):
+                continue
+            if worker is self._whole.get(name) and digests is self._last_digests:
+                narrowed[name] = self._narrowed[name]
+            else:
+                fresh = _narrow_worker(worker, digests)
+                narrowed[name] = (
+                    self._narrowed[name] if fresh == self._narrowed.get(name) else fresh
+                )
+        self._whole, self._narrowed, self._last_digests = workers, narrowed, digests
+        return narrowed

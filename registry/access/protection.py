@@ -1,0 +1,81 @@
+"""How a registry protects the addresses that it listens on."""
+
+import logging
+import ssl
+from pathlib import Path
+from typing import Any, cast
+
+import grpc
+
+from lorafleet.errors import InvalidArgumentError, PreconditionError
+from lorafleet.wire.certificates import CertificateFiles, Certificates
+from lorafleet.wire.channels import is_loopback
+
+log = logging.getLogger(__name__)
+
+
+class Protection:
+    """By default there is none, which is enough for loopback only."""
+
+    def __init__(
+        self,
+        *,
+        auth: bool = False,
+        tls_cert: Path | None = None,
+        tls_key: Path | None = None,
+        tls_client_ca: Path | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if tls_client_ca and not tls_cert:
+            raise InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key too")
+        self.needs_tokens = auth
+        self._is_insecure = insecure
+        files = tls_cert, tls_key, tls_client_ca
+        self._files = CertificateFiles(*files) if any(files) else None
+
+    def check(self, address: str) -> None:
+        """Call it before listening anywhere."""
+        lacks = [] if self.needs_tokens else ["authentication (--auth)"]
+        lacks += [] if self._files else ["TLS (--tls-cert and --tls-key)"]
+        if not lacks or is_loopback(address):
+            return
+        if not self._is_insecure:
+            raise PreconditionError(
+                f"refusing to listen on {address}, beyond loopback, without {' and '.join(lacks)}; "
+                "whoever gets in can change what every model says. To accept that, add --insecure"
+            )
+        log.warning("--insecure: listening on %s without %s", address, " and ".join(lacks))
+
+    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+        """None without TLS. Each new connection gets the files as they are then."""
+        if (files := self._files) is None:
+            return None
+        in_use = files.current()
+
+        def if_changed() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal in_use
+            before, in_use = in_use, files.current()
+            return None if in_use is before else _configuration(in_use)
+
+        is_mutual = in_use.authorities is not None
+        return grpc.dynamic_ssl_server_credentials(
+            _configuration(in_use), cast(Any, if_changed), is_mutual
+        )
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """The same for HTTPS."""
+        if (files := self._files) is None:
+            return None
+
+        def use_current(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = files.current().context
+
+        context = files.current().context
+        context.sni_callback = use_current  # called in every handshake, with a server name or not
+        return context
+
+
+def _configuration(found: Certificates) -> grpc.ServerCertificateConfiguration:
+    assert found.key
+    assert found.chain
+    return grpc.ssl_server_certificate_configuration([(found.key, found.chain)], found.authorities)

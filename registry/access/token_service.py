@@ -1,0 +1,51 @@
+"""The handlers of the Tokens service."""
+
+from asyncio import to_thread
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.registry.access.grants import check_token_name, grant
+from lorafleet.registry.access.token_store import TokenStore, new_secret
+from lorafleet.registry.calls import Context, actor, caller, unary
+from lorafleet.registry.feed import Feed
+from lorafleet.registry.paging import Page
+from lorafleet.tokens import Role
+from lorafleet.v1 import tokens_pb2 as pb
+from lorafleet.wire.tokens import ROLES_BY_NUMBER, encode_token
+
+
+class Tokens:
+    def __init__(self, store: TokenStore, feed: Feed) -> None:
+        self._store = store
+        self._feed = feed
+
+    @unary
+    async def CreateToken(
+        self, request: pb.CreateTokenRequest, context: Context
+    ) -> pb.CreateTokenResponse:
+        role = ROLES_BY_NUMBER.get(request.role)
+        if role is None:
+            raise InvalidArgumentError(f"a token needs a role: {', '.join(Role)}")
+        ttl = request.ttl.ToNanoseconds() / 1e9 if request.HasField("ttl") else None
+        token = grant(caller(), request.name, role, request.prefix, request.pool, ttl)
+        secret = new_secret()
+        await to_thread(self._store.create, token, secret, actor(context))
+        await self._feed.publish()
+        return pb.CreateTokenResponse(token=encode_token(token), secret=secret)
+
+    @unary
+    async def ListTokens(
+        self, request: pb.ListTokensRequest, context: Context
+    ) -> pb.ListTokensResponse:
+        page = Page(request.page_size, request.page_token, ["tokens"], start=("",))
+        found = await to_thread(self._store.page, caller().prefix, *page.after, page.limit)
+        found, following = page.cut(found, lambda token: (token.name,))
+        return pb.ListTokensResponse(tokens=map(encode_token, found), next_page_token=following)
+
+    @unary
+    async def RevokeToken(
+        self, request: pb.RevokeTokenRequest, context: Context
+    ) -> pb.RevokeTokenResponse:
+        name = check_token_name(request.name)
+        token = await to_thread(self._store.revoke, name, caller().prefix, actor(context))
+        await self._feed.publish()
+        return pb.RevokeTokenResponse(token=encode_token(token))
