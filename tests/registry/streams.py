@@ -30,7 +30,7 @@ def resident(version, *, pinned=False):
 
 
 class Stream:
-    def __init__(self, channel, hello):
+    def __init__(self, channel, hello, metadata):
         self.instance = hello.instance
         self.position = None
         self.pages = []
@@ -38,7 +38,7 @@ class Stream:
         self._syncs = count(1)
         self._outbox = queue.SimpleQueue()
         self._outbox.put(pb.SubscribeRequest(hello=hello))
-        self._call = AgentStreamStub(channel).Subscribe(iter(self._outbox.get, None), timeout=60)
+        self._call = AgentStreamStub(channel).Subscribe(iter(self._outbox.get, None), 60, metadata)
 
     def report(self, *changed, removed=(), used=0):
         report = encode_report(Report(used, used, changed, removed))
@@ -80,8 +80,9 @@ class Stream:
 
 
 class Streams(ExitStack):
-    def __init__(self, registry):
+    def __init__(self, registry, metadata=()):
         super().__init__()
+        self._metadata = metadata
         self._registry = registry
 
     def open(
@@ -97,7 +98,9 @@ class Streams(ExitStack):
         )
         options = [("grpc.use_local_subchannel_pool", 1)]
         stream = Stream(
-            self.enter_context(grpc.insecure_channel(self._registry.address, options)), hello
+            self.enter_context(grpc.insecure_channel(self._registry.address, options)),
+            hello,
+            self._metadata,
         )
         self.callback(stream.close)
         return stream
