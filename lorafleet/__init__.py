@@ -8,14 +8,16 @@ from lorafleet.errors import LorafleetError
 if TYPE_CHECKING:
     from lorafleet.agent_client import AgentClient
     from lorafleet.client import Client
+    from lorafleet.credentials import Credentials
     from lorafleet.lease import Lease
     from lorafleet.routing.router import Router
 
-__all__ = ["AgentClient", "Client", "Lease", "LorafleetError", "Router"]
+__all__ = ["AgentClient", "Client", "Credentials", "Lease", "LorafleetError", "Router"]
 
 _MODULES = {
     "AgentClient": "agent_client",
     "Client": "client",
+    "Credentials": "credentials",
     "Lease": "lease",
     "Router": "routing.router",
 }

@@ -59,6 +59,8 @@ class Worker:
     #: The parts of `device_used_bytes` that pins hold, and that only requests do. The rest is idle.
     device_pinned_bytes: int = 0
     device_leased_bytes: int = 0
+    #: That of its agent's token. If there is one, it knows and serves no other names.
+    prefix: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,11 @@ def check_name(name: str) -> str:
     return name
 
 
+def has_prefix(name: str, prefix: str) -> bool:
+    """`prefix` is in lower case. Names are unique in any case, so any case matches."""
+    return not prefix or name.lower().startswith(prefix)
+
+
 def check_alias(alias: str) -> str:
     if not _ALIAS.fullmatch(alias) or _V_NUMBER.fullmatch(alias):
         raise InvalidArgumentError(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource, Request
+from lorafleet.credentials import Credentials
 from lorafleet.errors import (
     InvalidArgumentError,
     LorafleetError,
@@ -57,6 +58,7 @@ class Agent(LeaseSource):
 
     Args:
         registry: HOST:PORT, or several with commas. By default `LORAFLEET_REGISTRY`.
+        credentials: An agent's token, and TLS. By default `LORAFLEET_TOKEN` and the like.
         name: The worker's name, unique in the fleet. By default the machine's and the device's.
         pool: The group of workers that it belongs to.
         base_model: A Hub id, path, URI, torch module or diffusers pipeline. Adapters that do not
@@ -82,6 +84,7 @@ class Agent(LeaseSource):
         self,
         registry: str | None = None,
         *,
+        credentials: Credentials | None = None,
         name: str | None = None,
         pool: str = "default",
         base_model: str | os.PathLike[str] | object | None = None,
@@ -153,7 +156,9 @@ class Agent(LeaseSource):
             parts.callback(rollouts.close)
             inventory = Inventory(name, cache, pins, rollouts)
             follower = Follower(catalog, cache, pins, rollouts, inventory, self._refuse_requests)
-            subscription: Subscription = Subscription(registries, worker, follower, freshness)
+            subscription: Subscription = Subscription(
+                registries, worker, follower, freshness, credentials
+            )
             parts.callback(subscription.close)
             inventory.on_news = subscription.wake
             self._dispatcher = Dispatcher(catalog, cache, subscription)

@@ -18,6 +18,7 @@ from lorafleet.errors import (
 from lorafleet.lease import Lease, Selection
 from lorafleet.offers import Offer, offers_of
 from lorafleet.refs import Ref, parse_ref
+from lorafleet.wire.errors import is_about_token
 from lorafleet.worker_agent.cache import Cache
 from lorafleet.worker_agent.load_queue import Priority
 from lorafleet.worker_agent.local_catalog import LocalCatalog
@@ -147,6 +148,8 @@ class _Miss:
             return
         if dispatcher.refusal:
             self.request.fail(dispatcher.refusal)
+        elif is_about_token(outage) and dispatcher.catalog.position is None:
+            self.request.fail(copy(outage))
         elif outage and dispatcher.catalog.position is None:  # the registry may come up later
             self._outage = f" ({outage})"
             self.ask_registry()

@@ -7,10 +7,12 @@ from typing import Annotated
 
 from lorafleet.cli.daemon import DrainTimeout, needs_extra, setting
 from lorafleet.cli.logs import Format, Level, LogFormat, LogLevel, start_logging
+from lorafleet.cli.options import Identity
 from lorafleet.wire.channels import DEFAULT_REGISTRY
 
 
 def agent(
+    identity: Identity,
     registry: Annotated[
         str, setting("REGISTRY", "HOST:PORT[,…]", "The registry, or its replicas.")
     ] = DEFAULT_REGISTRY,
@@ -68,6 +70,7 @@ def agent(
 
         with Agent(
             registry,
+            credentials=identity.credentials(),
             name=name,
             pool=pool,
             base_model=base_model,

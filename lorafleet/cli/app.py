@@ -54,6 +54,11 @@ class _Lorafleet(Group):
             "policy": "licenses.policy",
             "base-license": "licenses.base_license",
         },
+        "Let others in": {
+            "create-token": "tokens.create_token",
+            "tokens": "tokens.tokens",
+            "revoke-token": "tokens.revoke_token",
+        },
         "Set up": {
             "doctor": "doctor.doctor",
             "completion": "completion.completion",

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from lorafleet.cli import candidates
 from lorafleet.client import Client
+from lorafleet.credentials import Credentials
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.wire.channels import DEFAULT_REGISTRY, registry_addresses
 
@@ -87,14 +89,38 @@ Interval = Annotated[
 ]
 
 
+def _file(name: str, help: str) -> Any:
+    return typer.Option(
+        envvar=f"LORAFLEET_{name}_FILE", metavar="FILE", help=help, rich_help_panel="Connection"
+    )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Identity:
+    """The token itself is no option, since anyone can read a command line."""
+
+    token_file: Annotated[Path | None, _file("TOKEN", "A token; or set LORAFLEET_TOKEN.")] = None
+    ca_file: Annotated[Path | None, _file("CA", "Use TLS, and trust these authorities.")] = None
+    cert_file: Annotated[Path | None, _file("CERT", "A certificate, for mutual TLS.")] = None
+    key_file: Annotated[Path | None, _file("KEY", "The certificate's key.")] = None
+
+    def credentials(self) -> Credentials:
+        return Credentials(
+            token_file=self.token_file,
+            ca_file=self.ca_file,
+            cert_file=self.cert_file,
+            key_file=self.key_file,
+        )
+
+
 @dataclass(frozen=True, slots=True)
-class Connection:
+class Connection(Identity):
     """How to reach the registry. Each field is an option of each command that takes this."""
 
     registry: Registry = DEFAULT_REGISTRY
 
     def open(self, timeout: float = 30.0) -> Client:
-        return Client(self.registry, timeout=timeout)
+        return Client(self.registry, timeout=timeout, credentials=self.credentials())
 
 
 def parse_labels(pairs: list[str] | None) -> dict[str, str] | None:
