@@ -7,7 +7,8 @@ RUN pip wheel --no-deps --wheel-dir /dist /source && cp /source/constraints.txt 
 FROM python:3.11-slim-bookworm AS base
 ENV PYTHONUNBUFFERED=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --uid 10001 --create-home lorafleet \
-    && install --directory --owner lorafleet /var/lib/lorafleet /run/lorafleet
+    && install --directory --owner lorafleet /var/lib/lorafleet /run/lorafleet \
+        /etc/lorafleet/private /etc/lorafleet/shared
 ENTRYPOINT ["lorafleet"]
 
 FROM base AS agent
@@ -20,7 +21,9 @@ FROM base AS registry
 RUN --mount=from=wheel,source=/dist,target=/dist --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /dist/constraints.txt "$(echo /dist/*.whl)[registry]"
 USER 10001
+# On this address it needs --auth and TLS, or else --insecure.
 ENV LORAFLEET_LISTEN=0.0.0.0:50051 LORAFLEET_DATA_DIR=/var/lib/lorafleet
 EXPOSE 50051
-HEALTHCHECK --interval=5s --start-period=30s CMD ["lorafleet", "workers", "--json"]
+# The image has no token. The port opens only once the catalog is read.
+HEALTHCHECK --interval=5s --start-period=30s CMD bash -c "< /dev/tcp/127.0.0.1/${LORAFLEET_LISTEN##*:}"
 CMD ["serve"]

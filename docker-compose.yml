@@ -1,23 +1,36 @@
-# A whole fleet on one machine, for development. Its passwords are no secret, so its ports are
-# published on loopback only.
+# A whole fleet on one machine. Its ports are published on loopback only, the registry needs TLS
+# and a token, and every secret is made at random on the first start.
 #
 #   docker compose up --wait                  Postgres, S3, the registry and a CPU agent
 #   docker compose --profile gpu up --wait    and an agent on the first NVIDIA GPU
+#   docker compose exec registry lorafleet workers
 #
-# The registry is at 127.0.0.1:50051. Upload adapters to s3://adapters/ with
-#   AWS_ENDPOINT_URL=http://127.0.0.1:8333 AWS_ACCESS_KEY_ID=lorafleet AWS_SECRET_ACCESS_KEY=lorafleet-dev
+# From this machine, the registry is at 127.0.0.1:50051, and s3://adapters/ at port 8333:
+#
+#   export LORAFLEET_TOKEN=$(docker compose exec -T registry cat /etc/lorafleet/private/admin.token)
+#   docker compose cp registry:/etc/lorafleet/shared/ca.pem . && export LORAFLEET_CA_FILE=ca.pem
+#   export AWS_ENDPOINT_URL=http://127.0.0.1:8333 AWS_ACCESS_KEY_ID=lorafleet
+#   export AWS_SECRET_ACCESS_KEY=$(docker compose exec -T registry cat /etc/lorafleet/shared/s3.key)
 
 name: lorafleet
 
-x-s3-keys: &s3-keys
-  AWS_ACCESS_KEY_ID: lorafleet
-  AWS_SECRET_ACCESS_KEY: lorafleet-dev
-
 x-s3-client: &s3-client
-  <<: *s3-keys
+  AWS_SHARED_CREDENTIALS_FILE: /etc/lorafleet/shared/aws
   AWS_ENDPOINT_URL: http://s3:8333
   AWS_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
+
+x-database-client: &database-client
+  LORAFLEET_DATABASE: postgresql://lorafleet@postgres/lorafleet
+  PGPASSFILE: /etc/lorafleet/private/pgpass
+
+# A step that runs once. Agents get the shared volume, and never the private one.
+x-set-up: &set-up
+  build: { context: ., target: registry }
+  entrypoint: [sh, -ec]
+  working_dir: /etc/lorafleet
+  healthcheck: { disable: true }
+  volumes: ["private:/etc/lorafleet/private", "shared:/etc/lorafleet/shared"]
 
 x-agent: &agent
   build: { context: ., target: agent }
@@ -27,23 +40,44 @@ x-agent: &agent
   restart: unless-stopped
   # The host tier lives in /dev/shm, where Docker allows 64 MiB unless told otherwise.
   shm_size: 5gb
+  volumes: ["shared:/etc/lorafleet/shared:ro"]
   depends_on:
     registry: { condition: service_healthy }
 
 x-agent-settings: &agent-settings
   <<: *s3-client
   LORAFLEET_REGISTRY: registry:50051
+  LORAFLEET_CA_FILE: /etc/lorafleet/shared/ca.pem
+  LORAFLEET_TOKEN_FILE: /etc/lorafleet/shared/agent.token
   LORAFLEET_DEVICE_MEMORY: 2GiB
   LORAFLEET_HOST_MEMORY: 4GiB
 
 services:
+  secrets:
+    <<: *set-up
+    network_mode: none
+    command:
+      - |
+        [ -s shared/ca.pem ] && exit
+        umask 077
+        openssl rand -hex 24 > private/postgres.key
+        echo "*:*:*:lorafleet:$$(cat private/postgres.key)" > private/pgpass
+        openssl rand -hex 20 > shared/s3.key
+        printf '[default]\naws_access_key_id = lorafleet\naws_secret_access_key = %s\n' \
+          "$$(cat shared/s3.key)" > shared/aws
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 \
+          -subj /CN=lorafleet -addext subjectAltName=DNS:registry,DNS:localhost,IP:127.0.0.1 \
+          -keyout private/tls.key -out shared/ca.pem
+
   postgres:
     image: postgres:17
     restart: unless-stopped
     environment:
       POSTGRES_USER: lorafleet
-      POSTGRES_PASSWORD: lorafleet-dev
-    volumes: [postgres:/var/lib/postgresql/data]
+      POSTGRES_PASSWORD_FILE: /etc/lorafleet/private/postgres.key
+    volumes: ["postgres:/var/lib/postgresql/data", "private:/etc/lorafleet/private:ro"]
+    depends_on:
+      secrets: { condition: service_completed_successfully }
     healthcheck:
       # By TCP: while the image initialises its data, a server answers on the Unix socket alone.
       test: [CMD, pg_isready, --host=127.0.0.1, --username=lorafleet]
@@ -52,17 +86,39 @@ services:
 
   s3:
     image: chrislusf/seaweedfs:4.46
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        AWS_SECRET_ACCESS_KEY=$$(cat /etc/lorafleet/shared/s3.key)
+        export AWS_SECRET_ACCESS_KEY
+        exec /entrypoint.sh "$$@"
+      - sh
     command: [mini, -dir=/data, -admin.ui=false, -webdav=false, -master.telemetry=false]
     restart: unless-stopped
     environment:
-      <<: *s3-keys
+      AWS_ACCESS_KEY_ID: lorafleet
       S3_BUCKET: adapters
     ports: ["127.0.0.1:8333:8333"]
-    volumes: [s3:/data]
+    volumes: ["s3:/data", "shared:/etc/lorafleet/shared:ro"]
+    depends_on:
+      secrets: { condition: service_completed_successfully }
     healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
       interval: 2s
       start_period: 60s
+
+  tokens:
+    <<: *set-up
+    environment: *database-client
+    command:
+      - |
+        [ -s private/admin.token ] ||
+          lorafleet create-token admin --role admin --local --out private/admin.token
+        [ -s shared/agent.token ] ||
+          lorafleet create-token agents --role agent --local --out shared/agent.token
+    depends_on:
+      postgres: { condition: service_healthy }
 
   registry:
     build: { context: ., target: registry }
@@ -71,13 +127,23 @@ services:
     stop_grace_period: 30s
     restart: unless-stopped
     environment:
-      <<: *s3-client
-      LORAFLEET_DATABASE: postgresql://lorafleet:lorafleet-dev@postgres/lorafleet
+      <<: [*s3-client, *database-client]
+      LORAFLEET_AUTH: "1"
+      LORAFLEET_TLS_CERT: /etc/lorafleet/shared/ca.pem
+      LORAFLEET_TLS_KEY: /etc/lorafleet/private/tls.key
+      # For the commands that run in this container.
+      LORAFLEET_CA_FILE: /etc/lorafleet/shared/ca.pem
+      LORAFLEET_TOKEN_FILE: /etc/lorafleet/private/admin.token
       # Pushed files must go where the agents can read them.
       LORAFLEET_STORE: s3://adapters/store
     ports: ["127.0.0.1:50051:50051"]
+    volumes: ["private:/etc/lorafleet/private:ro", "shared:/etc/lorafleet/shared:ro"]
+    healthcheck:
+      test: [CMD, lorafleet, workers, --json]
+      interval: 5s
+      start_period: 30s
     depends_on:
-      postgres: { condition: service_healthy }
+      tokens: { condition: service_completed_successfully }
       s3: { condition: service_healthy }
 
   agent:
@@ -101,5 +167,7 @@ services:
             - { driver: nvidia, count: 1, capabilities: [gpu] }
 
 volumes:
+  private:
+  shared:
   postgres:
   s3:

@@ -68,7 +68,7 @@ RULES: dict[str, Rule] = {
     **_service("lorafleet.v1.AgentStream", Subscribe=SERVE, GetManifest=SERVE),
     **_service("lorafleet.v1.Routing", WatchRoutes=READ),
     **_service("grpc.reflection.v1alpha.ServerReflection", ServerReflectionInfo=ANY_TOKEN),
-    **_service("grpc.health.v1.Health", Check=PUBLIC, Watch=PUBLIC),
+    **_service("grpc.health.v1.Health", Check=PUBLIC, List=PUBLIC, Watch=PUBLIC),
     "GET /metrics": READ_ALL,
 }
 

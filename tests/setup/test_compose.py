@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,13 @@ from unittest import mock
 import pytest
 from typer.main import get_command
 
+from lorafleet import Client, Credentials
 from lorafleet.cli.app import app
+from lorafleet.credentials import VARIABLES
+from lorafleet.errors import UnauthenticatedError
 from lorafleet.sizes import parse_size
 from tests.support import services
+from tests.support.processes import Lorafleet, free_port
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -51,7 +56,7 @@ def parse(arguments, environment):
 
 
 def test_gpu_is_needed_only_with_its_profile(compose, stack):
-    assert set(compose()) == {"postgres", "s3", "registry", "agent"}
+    assert set(compose()) == {"secrets", "postgres", "s3", "tokens", "registry", "agent"}
     (gpu,) = stack["gpu-agent"]["deploy"]["resources"]["reservations"]["devices"]
     assert gpu["capabilities"] == ["gpu"]
 
@@ -66,14 +71,14 @@ def test_every_flag_and_variable_is_one_that_the_command_takes(stack, name):
     environment = environment_of(stack[name])
     context = parse(stack[name]["command"], environment)
 
-    known = {parameter.envvar for parameter in context.command.params}
+    known = {parameter.envvar for parameter in context.command.params} | set(VARIABLES.values())
     assert {variable for variable in environment if variable.startswith("LORAFLEET_")} <= known
 
 
 def test_images_run_commands_that_exist():
     commands = [json.loads(line) for line in re.findall(r"CMD (\[.*\])", DOCKERFILE)]
     parsed = [parse([word for word in command if word != "lorafleet"], {}) for command in commands]
-    assert [context.info_name for context in parsed] == ["agent", "workers", "serve"]
+    assert [context.info_name for context in parsed] == ["agent", "serve"]
 
 
 @pytest.mark.parametrize("target", ["registry", "agent"])
@@ -97,3 +102,56 @@ def test_agent_finds_the_registry_and_has_shared_memory_for_its_host_tier(stack,
 def test_stack_runs_the_images_that_the_tests_run(stack):
     assert stack["postgres"]["image"] == services.POSTGRES_IMAGE
     assert stack["s3"]["image"] == services.S3_IMAGE
+
+
+def test_no_secret_is_shipped_and_agents_cannot_read_the_registrys(stack):
+    names = {name for service in stack.values() for name in service.get("environment", {})}
+    assert not [name for name in names if re.search("(PASSWORD|SECRET.*|TOKEN|INSECURE.*)$", name)]
+    assert not re.search(r"://[^/]*:.*@", environment_of(stack["registry"])["LORAFLEET_DATABASE"])
+    for name in ("agent", "gpu-agent"):
+        assert [volume["source"] for volume in stack[name]["volumes"]] == ["shared"]
+
+
+def test_set_up_steps_give_a_registry_that_lets_in_only_its_own(stack, tmp_path, tool):
+    """The steps really run, with a folder for the volumes, on loopback and without Postgres."""
+    tool("openssl")
+    address = f"127.0.0.1:{free_port()}"
+    here = {
+        "LORAFLEET_DATABASE": f"sqlite:///{tmp_path / 'db'}",
+        "LORAFLEET_STORE": str(tmp_path / "store"),
+        "LORAFLEET_LISTEN": address,
+        "LORAFLEET_REGISTRY": address,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+
+    def settings(name):
+        given = stack[name].get("environment", {}).items()
+        return {k: v.replace("/etc/lorafleet", str(tmp_path)) for k, v in given} | here
+
+    def run(name, command):
+        command = [word.replace("$$", "$") for word in command]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | settings(name), check=True)
+
+    def set_up():
+        for step in ("secrets", "tokens"):
+            run(step, stack[step]["entrypoint"] + stack[step]["command"])
+        return {file: file.read_bytes() for file in tmp_path.glob("*/*")}
+
+    for volume in ("private", "shared"):
+        (tmp_path / volume).mkdir()
+    made = set_up()
+    assert set_up() == made
+    assert {file.stat().st_mode & 0o077 for file in made} == {0}
+
+    with Lorafleet("serve", log=tmp_path / "log", env=settings("registry")) as registry:
+        registry.wait_until(lambda: "serving on" in registry.log)
+        run("registry", stack["registry"]["healthcheck"]["test"][1:])
+        agent = settings("agent")
+        stranger = Client(address, credentials=Credentials(ca_file=agent["LORAFLEET_CA_FILE"]))
+        with stranger, pytest.raises(UnauthenticatedError):
+            stranger.workers()
+        with mock.patch.dict(os.environ, agent):
+            from lorafleet.worker_agent import Agent
+
+            with Agent(device="cpu", device_memory="1MiB", host_dir=tmp_path / "host") as running:
+                running.sync()

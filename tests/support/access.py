@@ -31,7 +31,7 @@ class Guarded(ExitStack):
         self.admin = self.client(self.secret)
 
     def token(self, role, prefix="", **limits):
-        name = f"{prefix}{role}-{next(self._numbers)}"
+        name = f"{prefix.lower()}{role}-{next(self._numbers)}"
         return self.admin.create_token(name, role, prefix=prefix, **limits)
 
     def client(self, secret, address=None):
