@@ -15,6 +15,8 @@ from lorafleet.cli import machine_checks, service_checks
 from lorafleet.cli.findings import Status
 from lorafleet.errors import LorafleetError
 from lorafleet.sizes import GIB
+from lorafleet.tokens import Role
+from tests.support.access import Guarded
 from tests.support.adapters import write_adapter
 from tests.support.fleet import RegistryThread
 
@@ -43,19 +45,18 @@ def doctor(run):
     return examine
 
 
-def test_sound_setup_passes_and_is_left_as_it_was(
-    doctor, registry, connect, s3, tmp_path, host_dir
-):
-    connect().sync()
+def test_sound_setup_passes_and_is_left_as_it_was(doctor, registry, agent, s3, tmp_path, host_dir):
+    agent.sync()
     source = s3.upload(write_adapter(tmp_path / "sql"), "sql")
     (store := tmp_path / "kept").mkdir()
     checks = doctor(
         *("--database", registry.database_url, "--store", store, "--source", source),
         *("--host-dir", host_dir / "new", "--host-memory", "1MiB"),
     )
-    assert {name for name, check in checks.items() if check["status"] != "ok"} == {"gpu"}
+    assert [name for name, check in checks.items() if check["status"] != "ok"] == ["gpu"], checks
     assert "streamed the start of s3://" in checks["streamer"]["detail"]
-    assert os.listdir(store) == os.listdir(host_dir) == []
+    assert os.listdir(store) == []
+    assert not (host_dir / "new").exists()
 
 
 def test_broken_setup_gets_every_cure_and_shows_no_secret(run, registry, host_dir):
@@ -89,6 +90,17 @@ def test_registry_without_its_database_is_told_from_one_that_is_away(doctor, reg
     with closing(sqlite3.connect(registry.database_url.removeprefix("sqlite:///"))) as database:
         database.execute("DROP TABLE workers")
     assert "cannot use its database" in doctor(status=1)["registry"]["detail"]
+
+
+def test_token_is_tried_and_never_shown(run, tmp_path):
+    with Guarded(f"sqlite:///{tmp_path}/guarded.db", tmp_path) as guarded:
+        command = ("doctor", "--device", "cpu", "--json", "--registry", guarded.address)
+        secret = guarded.token(Role.AGENT, pool="prod").secret
+        accepted = run(*command, LORAFLEET_TOKEN=secret)
+        refused = run(*command, LORAFLEET_TOKEN=secret[:-2], status=1)
+    assert "accepts this token" in by_name(accepted)["registry"]["detail"]
+    assert "token" in by_name(refused)["registry"]["detail"]
+    assert secret[:-2] not in json.dumps([accepted, refused])
 
 
 def test_postgres_is_examined_and_never_changed(postgres_url):
