@@ -8,7 +8,7 @@ FASTVIDEO ?= .tools/fastvideo
 # Where .ci/run puts the programs that tests need. Programs already on PATH come first.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: help install demo test chaos test-engines lint protos bench bench-engines gpu
+.PHONY: help install demo test chaos test-engines lint protos docs bench bench-engines gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -43,17 +43,21 @@ test-engines: install $(ENGINES_ENV)/.installed $(FASTVIDEO)/fastvideo ## Test a
 	@PYTHONPATH=$(FASTVIDEO) $(BIN)/python -m pytest tests/engines/real_fastvideo.py
 	@ENGINES_ENV=$(abspath $(ENGINES_ENV)) $(BIN)/python -m pytest tests/real_engines $(ARGS)
 
-lint: install ## Check style, types, import direction, protos and stubs
+lint: install ## Check style, types, import direction, protos, stubs and references
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	scripts/generate-stubs --check
+	$(BIN)/python scripts/generate-references --check
 	@if command -v buf >/dev/null || [ "$$CI" = true ]; then echo buf lint; buf lint; \
 	else echo "left out: buf lint, which needs buf on PATH"; fi
 
 protos: install ## Generate the stubs from protos/
 	scripts/generate-stubs
+
+docs: protos ## Generate docs/reference from the protos and the CLI
+	$(BIN)/python scripts/generate-references
 
 bench: install ## Run the benchmarks; ARGS go to them
 	$(BIN)/python -m benchmarks $(ARGS)
