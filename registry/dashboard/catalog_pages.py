@@ -1,0 +1,57 @@
+"""What the catalog and each adapter's page show."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from lorafleet.fleet import State
+from lorafleet.registry.dashboard.fleet_pages import STATE_ORDER
+from lorafleet.registry.dashboard.search import Card, foremost, matching
+from lorafleet.registry.dashboard.sight import Sight
+from lorafleet.registry.dashboard.store import Usage
+from lorafleet.registry.dashboard.visits import Visit
+from lorafleet.registry.fleet_view import orders
+
+_SECTION_SIZE = 15
+_UNUSED = Usage()
+
+
+def adapters(sight: Sight, visit: Visit) -> dict[str, Any]:
+    found, usage = matching(sight.cards, visit.get("q")), sight.usage()
+    sorts: dict[str, Callable[[Card], float]] = {
+        "name": lambda card: 0,  # as they come
+        "size": lambda card: -card.version.size_bytes,
+        "workers": lambda card: -usage.get(card.name, _UNUSED).workers,
+        "hits": lambda card: -usage.get(card.name, _UNUSED).hits,
+        "updated": lambda card: -card.entry.adapter.update_time.timestamp(),
+    }
+    page = visit.page(sorted(found, key=visit.order(sorts)))
+    return {
+        "page": page,
+        "has_any": bool(sight.cards),
+        "usage": {card.name: usage.get(card.name, _UNUSED) for card in page.rows},
+        "failing": {failure.name for failure in sight.failures()},
+    }
+
+
+def adapter(sight: Sight, visit: Visit) -> dict[str, Any]:
+    name = visit.subject
+    entry = sight.entry(name)
+    held = sorted(sight.inventory(name=name), key=lambda each: STATE_ORDER.index(each.state))
+    resident = [each for each in held if each.state is State.RESIDENT]
+    newest_first = [entry.versions[number] for number in sorted(entry.versions, reverse=True)]
+    pins = visit.page(list(orders([entry])), "pins", _SECTION_SIZE)
+    events = sight.history(name, visit.number("before"), _SECTION_SIZE + 1)
+    return {
+        "adapter": entry.adapter,
+        "version": foremost(entry),
+        "base_license": sight.base_license(foremost(entry)),
+        "versions": visit.page(newest_first, "versions", _SECTION_SIZE),
+        "holders": Counter(each.version for each in resident),
+        "worker_count": len({each.worker for each in resident}),
+        "held": visit.page(held, "held", _SECTION_SIZE),
+        "pins": pins,
+        "pin_progress": sight.pin_progress(name, pins.rows),
+        "events": events[:_SECTION_SIZE],
+        "older": visit.link(before=events[-2].revision) if len(events) > _SECTION_SIZE else "",
+    }

@@ -1,0 +1,94 @@
+"""What the map of adapters by workers shows. In a large fleet, neighbours share a column."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from lorafleet.fleet import State, Tier, Worker
+from lorafleet.registry.dashboard.fleet_pages import matching_workers, pool_names
+from lorafleet.registry.dashboard.search import matching
+from lorafleet.registry.dashboard.sight import Sight
+from lorafleet.registry.dashboard.store import Spread
+from lorafleet.registry.dashboard.visits import Visit
+
+MOST_COLUMNS = 40
+_ROWS = 30
+_SHADES = 4
+
+
+class Mark(StrEnum):
+    """Of several versions on one worker, the one with the earliest mark is shown."""
+
+    FAILED = "failed"
+    PINNED = "pinned"
+    DEVICE = "on the device"
+    HOST = "in the host tier"
+    LOADING = "loading"
+    UNKNOWN = "unknown"
+
+
+_RANKS = {mark: rank for rank, mark in enumerate(Mark)}
+_RESIDENT = (Mark.PINNED, Mark.DEVICE, Mark.HOST)
+
+
+class Cell(NamedTuple):
+    style: str
+    words: str
+
+
+def residency_map(sight: Sight, visit: Visit) -> dict[str, Any]:
+    first, last = visit.get("first"), visit.get("last")
+    workers = matching_workers(sight, "", visit.get("pool"))
+    names = tuple(w.name for w in workers if first <= w.name and (not last or w.name <= last))
+    width = math.ceil(len(names) / MOST_COLUMNS) or 1
+    columns = [names[start : start + width] for start in range(0, len(names), width)]
+
+    usage = sight.usage(None if len(names) == len(sight.workers) else names)
+    shown = set(names)
+    failing = {each.name for each in sight.failures() if not shown.isdisjoint(each.workers)}
+    held = (card for card in sight.cards if card.name in usage)
+    adapters = [card.name for card in matching(held, visit.get("q"))]
+    adapters.sort(key=lambda name: (name not in failing, -usage[name].workers))
+    page = visit.page(adapters, size=_ROWS)
+
+    marks = _marks(sight.spreads(tuple(page.rows)), sight.workers)
+    rows = [
+        (name, usage[name].workers, [_cell(marks[name], column, width > 1) for column in columns])
+        for name in page.rows
+    ]
+    pools = pool_names(sight)
+    return {"page": page, "rows": rows, "columns": columns, "width": width, "pools": pools}
+
+
+def _marks(spreads: Sequence[Spread], workers: Mapping[str, Worker]) -> dict[str, dict[str, Mark]]:
+    """By adapter, and then by worker."""
+    silent = {name for name, worker in workers.items() if not worker.connected}
+    marks: defaultdict[str, dict[str, Mark]] = defaultdict(dict)
+    for spread in sorted(spreads, key=lambda spread: -_RANKS[_mark(spread)]):
+        marks[spread.name] |= dict.fromkeys(spread.workers, _mark(spread))
+        marks[spread.name] |= dict.fromkeys(silent.intersection(spread.workers), Mark.UNKNOWN)
+    return marks
+
+
+def _mark(spread: Spread) -> Mark:
+    if spread.state != State.RESIDENT:
+        return Mark.FAILED if spread.state == State.FAILED else Mark.LOADING
+    if spread.tier != Tier.DEVICE:
+        return Mark.HOST
+    return Mark.PINNED if spread.pinned else Mark.DEVICE
+
+
+def _cell(marks: Mapping[str, Mark], column: Sequence[str], is_shared: bool) -> Cell | None:
+    if not (present := list(filter(None, map(marks.get, column)))):
+        return None
+    if not is_shared:
+        return Cell(present[0].name.lower(), f"{column[0]}: {present[0]}")
+    counts = Counter(present)
+    found = sorted(counts, key=_RANKS.__getitem__)
+    words = f"of {len(column)} workers: " + ", ".join(f"{counts[mark]} {mark}" for mark in found)
+    if found[0] not in _RESIDENT:
+        return Cell(found[0].name.lower(), words)
+    share = sum(counts[mark] for mark in _RESIDENT) / len(column)
+    return Cell(f"share-{math.ceil(share * _SHADES)}", words)

@@ -1,0 +1,82 @@
+"""Makes pages beside the event loop, at a cost that the number of viewers cannot raise far."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lorafleet.errors import UnavailableError
+from lorafleet.registry.dashboard import markup
+from lorafleet.registry.dashboard.sight import Sight
+from lorafleet.registry.dashboard.snapshot import Snapshot, Stores
+from lorafleet.registry.dashboard.visits import Visit
+from lorafleet.registry.database import Database
+from lorafleet.registry.feed import Feed
+
+#: How long a snapshot, and each page made from it, is served.
+FRESH_SECONDS = 2.0
+#: The thread takes the interpreter from the loop that serves the agents. So over any time much
+#: longer than a burst, it computes for this share of it at most.
+_SHARE = 0.2
+_BURST_SECONDS = 3.0
+_MOST_JOBS = 128
+
+#: Gives the values for the template that has its name.
+View = Callable[[Sight, Visit], dict[str, Any]]
+
+
+class Renderer:
+    """One thread, and so one database connection at most. Nothing is read while nobody looks.
+
+    It belongs to the event loop's thread.
+    """
+
+    def __init__(self, feed: Feed, database: Database) -> None:
+        self._feed = feed
+        self._stores = Stores.of(database)
+        self._thread = ThreadPoolExecutor(1, "lorafleet-dashboard")
+        self._turn = asyncio.Lock()
+        self._snapshot = Snapshot(feed, self._stores, None)
+        self._stale_time = self._rested_time = 0.0
+        self._pages: dict[Visit, bytes] = {}
+        self._jobs: dict[Visit, asyncio.Task[bytes]] = {}
+
+    async def page(self, view: View, visit: Visit) -> bytes:
+        if time.monotonic() < self._stale_time and visit in self._pages:
+            return self._pages[visit]
+        if visit not in self._jobs:
+            if len(self._jobs) >= _MOST_JOBS:
+                raise UnavailableError("the dashboard is busy; try again")
+            self._jobs[visit] = asyncio.create_task(self._make(view, visit))
+        return await asyncio.shield(self._jobs[visit])
+
+    def close(self) -> None:
+        for job in self._jobs.values():
+            job.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def _make(self, view: View, visit: Visit) -> bytes:
+        async with self._turn:
+            await asyncio.sleep(self._rested_time - _BURST_SECONDS - time.monotonic())
+            if is_new := time.monotonic() >= self._stale_time:
+                self._snapshot = Snapshot(self._feed, self._stores, self._snapshot)
+                self._pages = {}
+            try:
+                loop = asyncio.get_running_loop()
+                page = await loop.run_in_executor(self._thread, self._render, view, visit)
+            finally:
+                del self._jobs[visit]
+                if is_new:  # counted from now, so that a slow database gets its rest too
+                    self._stale_time = time.monotonic() + FRESH_SECONDS
+            self._pages[visit] = page
+            return page
+
+    def _render(self, view: View, visit: Visit) -> bytes:
+        snapshot, started = self._snapshot, time.thread_time()
+        try:
+            values = view(Sight(snapshot, visit.caller), visit)
+            return markup.render(view.__name__, visit=visit, now=snapshot.time, **values)
+        finally:
+            owed = (time.thread_time() - started) / _SHARE
+            self._rested_time = max(self._rested_time, time.monotonic()) + owed

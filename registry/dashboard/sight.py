@@ -1,0 +1,88 @@
+"""A snapshot as one caller may see it. Pages read nothing else."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from lorafleet.catalog import Event, Version
+from lorafleet.errors import NotFoundError
+from lorafleet.explanations import Progress
+from lorafleet.fleet import InventoryEntry, Worker
+from lorafleet.refs import quoted
+from lorafleet.registry import progress
+from lorafleet.registry.access import views
+from lorafleet.registry.access.callers import Caller
+from lorafleet.registry.dashboard.search import Card
+from lorafleet.registry.dashboard.snapshot import Snapshot
+from lorafleet.registry.dashboard.store import Failure, Spread, Usage
+from lorafleet.registry.fleet_view import FleetView, Order
+from lorafleet.registry.pin_room import PinRoom
+from lorafleet.resolving import CatalogEntry
+
+
+class Sight:
+    def __init__(self, snapshot: Snapshot, caller: Caller) -> None:
+        self._snapshot = snapshot
+        self._caller = caller
+
+    @cached_property
+    def cards(self) -> list[Card]:
+        """Too many to copy without their locations, so a list of them shows none to anyone."""
+        return [card for name, card in self._snapshot.cards.items() if self._caller.sees(name)]
+
+    @cached_property
+    def workers(self) -> dict[str, Worker]:
+        workers = self._snapshot.workers()
+        return {w.name: w for w in workers if views.sees_worker(self._caller, w.prefix)}
+
+    def entry(self, name: str) -> CatalogEntry:
+        self._caller.check_name(name)
+        if (entry := self._snapshot.catalog.get(name)) is None:
+            raise NotFoundError(f"there is no adapter {quoted(name)}")
+        versions = {n: views.version(self._caller, each) for n, each in entry.versions.items()}
+        return CatalogEntry(views.adapter(self._caller, entry.adapter), versions)
+
+    def base_license(self, version: Version) -> str:
+        recorded = self._snapshot.catalog[version.name].versions[version.number]
+        return self._snapshot.licensing.terms("").base_license(recorded)
+
+    def failures(self) -> list[Failure]:
+        """Those that read alike to this caller are joined."""
+        joined: dict[tuple[str, int, str], Failure] = {}
+        for failure in self._snapshot.failures():
+            if self._caller.sees(failure.name):
+                error = views.worker_error(self._caller, failure.error, failure.error_reason)
+                key = (failure.name, failure.version, error)
+                first = joined.get(key) or failure._replace(error=error, workers=[])
+                first.workers.extend(failure.workers)
+                joined[key] = first._replace(is_pinned=first.is_pinned or failure.is_pinned)
+        return list(joined.values())
+
+    def usage(self, among: tuple[str, ...] | None = None) -> dict[str, Usage]:
+        usage = self._snapshot.usage(among).items()
+        return {name: used for name, used in usage if self._caller.sees(name)}
+
+    def spreads(self, names: tuple[str, ...]) -> list[Spread]:
+        return self._snapshot.spreads(tuple(filter(self._caller.sees, names)))
+
+    def inventory(self, *, name: str = "", worker: str = "") -> list[InventoryEntry]:
+        held = self._snapshot.inventory(name=name, worker=worker)
+        return [views.inventory_entry(self._caller, e) for e in held if self._caller.sees(e.name)]
+
+    def pin_progress(self, name: str, pins: Sequence[Order]) -> list[Progress]:
+        if not pins:
+            return []
+        snapshot, recorded = self._snapshot, self._snapshot.catalog[name].versions
+        holdings = views.holdings(self._caller, snapshot.holdings(name))
+        view = FleetView(snapshot.catalog, snapshot.licensing, self.workers, holdings)
+        room = PinRoom(view)
+        return [progress.of_pin(view, room, Order(pin, recorded[v.number])) for pin, v in pins]
+
+    def history(self, name: str, before: int, limit: int) -> list[Event]:
+        """The newest first. A `before` of 0 starts from the newest."""
+        events = self._snapshot.history(name, before or self._snapshot.revision + 1, limit)
+        return [event for event in events if views.sees_event(self._caller, event)]
+
+    def recent_changes(self) -> Iterator[Event]:
+        """To adapters, the newest first."""
+        events = reversed(self._snapshot.recent_events)
+        return (event for event in events if event.name and views.sees_event(self._caller, event))

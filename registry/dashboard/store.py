@@ -1,0 +1,103 @@
+"""The dashboard's queries. They aggregate in the database, so few rows reach Python."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from lorafleet.catalog import Event
+from lorafleet.fleet import State
+from lorafleet.registry.database import Database
+from lorafleet.registry.fleet_store import SILENCE
+from lorafleet.registry.tables import FAILED, events, inventory, workers
+
+_IS_CONNECTED = sa.and_(
+    workers.c.stream_id.is_not(None), workers.c.last_seen_time > sa.bindparam("heard_after")
+)
+#: A worker's name has no comma.
+_WORKER_NAMES = sa.func.aggregate_strings(inventory.c.worker, ",")
+
+_FAILURE = inventory.c["name", "version", "error", "error_reason"]
+_FAILURES = (
+    sa.select(*_FAILURE, sa.func.count().filter(inventory.c.pinned), _WORKER_NAMES)
+    .join(workers)
+    .where(FAILED, _IS_CONNECTED)
+    .group_by(*_FAILURE)
+)
+_IS_RESIDENT = sa.and_(inventory.c.state == State.RESIDENT.value, _IS_CONNECTED)
+_USAGE = (
+    sa.select(
+        inventory.c.name,
+        sa.func.count(inventory.c.worker.distinct()).filter(_IS_RESIDENT),
+        sa.func.sum(inventory.c.hits).filter(_IS_RESIDENT),
+    )
+    .join(workers)
+    .group_by(inventory.c.name)
+)
+_CONDITION = inventory.c["name", "state", "tier", "pinned"]
+_SPREADS = sa.select(*_CONDITION, _WORKER_NAMES).group_by(*_CONDITION)
+
+
+class Failure(NamedTuple):
+    """One error, with the connected workers that report it for one version."""
+
+    name: str
+    version: int
+    error: str
+    error_reason: str
+    is_pinned: bool
+    workers: list[str]
+
+
+class Usage(NamedTuple):
+    """On how many connected workers an adapter is resident, and what it has served there."""
+
+    workers: int = 0
+    hits: int = 0
+
+
+class Spread(NamedTuple):
+    """The workers that last reported some version of an adapter in one condition."""
+
+    name: str
+    state: str
+    tier: str | None
+    pinned: bool
+    workers: list[str]
+
+
+class DashboardStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def failures(self) -> list[Failure]:
+        with self._database.read() as connection:
+            rows = connection.execute(_FAILURES, _connected()).all()
+        return [
+            Failure._make([*key, pins > 0, sorted(names.split(","))]) for *key, pins, names in rows
+        ]
+
+    def usage(self, among: Sequence[str] | None) -> dict[str, Usage]:
+        """Of every adapter that these workers (None: all) report, in whatever state."""
+        query = _USAGE if among is None else _USAGE.where(inventory.c.worker.in_(among))
+        with self._database.read() as connection:
+            rows = connection.execute(query, _connected()).all()
+        return {name: Usage(count, int(hits or 0)) for name, count, hits in rows}
+
+    def spreads(self, names: Sequence[str]) -> list[Spread]:
+        with self._database.read() as connection:
+            rows = connection.execute(_SPREADS.where(inventory.c.name.in_(names))).all()
+        return [Spread._make([*key, holders.split(",")]) for *key, holders in rows]
+
+    def history(self, name: str, before: int, limit: int) -> list[Event]:
+        """An adapter's events before a revision, the newest first."""
+        query = sa.select(*events.c["revision", "kind", "name", "actor", "details", "create_time"])
+        query = query.filter_by(name=name).where(events.c.revision < before)
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(events.c.revision.desc()).limit(limit))
+            return [Event(*row) for row in rows]
+
+
+def _connected() -> dict[str, datetime]:
+    return {"heard_after": datetime.now(UTC) - SILENCE}

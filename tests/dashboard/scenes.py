@@ -1,0 +1,70 @@
+"""Fleets that are written straight into a database, and a browser to look at them with."""
+
+import shutil
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import sqlalchemy as sa
+
+from benchmarks.registries import entry
+from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
+from lorafleet.registry import tables
+from lorafleet.registry.database import Database
+from lorafleet.registry.fleet_store import CheckIn, FleetStore
+from lorafleet.resolving import CatalogEntry
+from lorafleet.sizes import GIB, MIB
+
+_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
+_QUIET += ["--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+
+
+@contextmanager
+def chromium(program):
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program, args=_QUIET) as browser,
+    ):
+        yield browser
+
+
+def adapter(name, *, description="", labels=None, **version_fields):
+    """A catalog entry of one version, whose fields nothing has checked."""
+    made = entry(name, 1)
+    described = replace(made.adapter, description=description, labels=labels or {})
+    return CatalogEntry(described, {1: replace(made.versions[1], **version_fields)})
+
+
+def held(name, **fields):
+    plain = InventoryEntry("", name, 1, "sha256:0", State.RESIDENT, Tier.DEVICE, False, MIB, "")
+    return replace(plain, **fields)
+
+
+def failed(name, error, **fields):
+    return held(name, state=State.FAILED, tier=None, error=error, **fields)
+
+
+def check_in(name, *entries, pinned=0, leased=0, used=0, **fields):
+    worker = replace(Worker(name, "default", "cuda:0", f"node-{name}", 4 * GIB, 8 * GIB), **fields)
+    return CheckIn(worker, name, name, False, Report(used, used, entries, (), pinned, leased))
+
+
+def report(url, check_ins, *, silent=()):
+    """The workers count as connected for an hour, apart from those named as silent."""
+    now, workers = datetime.now(UTC), tables.workers
+    heard = sa.case(
+        (workers.c.name.in_(silent), sa.literal(now - timedelta(seconds=30), tables.UtcTime)),
+        else_=sa.literal(now + timedelta(hours=1), tables.UtcTime),
+    )
+    names = [each.worker.name for each in check_ins]
+    with closing(Database(url)) as database:
+        FleetStore(database).check_in(check_ins)
+        with database.write() as connection:
+            ours = sa.update(workers).where(workers.c.name.in_(names))
+            connection.execute(ours.values(last_seen_time=heard))
