@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import grpc
 import sqlalchemy as sa
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -24,8 +25,12 @@ from lorafleet.registry.access.protection import Protection
 from lorafleet.registry.access.token_service import Tokens
 from lorafleet.registry.access.token_store import TokenStore
 from lorafleet.registry.agent_stream import AgentStream
+from lorafleet.registry.call_tally import CallTally
 from lorafleet.registry.catalog_store import CatalogStore
 from lorafleet.registry.content_store import ContentStore
+from lorafleet.registry.dashboard.renderer import Renderer
+from lorafleet.registry.dashboard.routes import Site
+from lorafleet.registry.dashboard.server import serving_http
 from lorafleet.registry.database import POOL_SIZE, Database, driver_message
 from lorafleet.registry.draining import CallsUnderWay
 from lorafleet.registry.event_store import EventStore
@@ -33,6 +38,7 @@ from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore
 from lorafleet.registry.following import follow_log
 from lorafleet.registry.license_store import LicenseStore
+from lorafleet.registry.metrics import Metrics
 from lorafleet.registry.placement_store import PlacementStore
 from lorafleet.registry.planner import keep_placed
 from lorafleet.registry.registrar import Registrar
@@ -69,6 +75,7 @@ async def serving(
     worker_grace: timedelta = timedelta(seconds=DEFAULT_GRACE_SECONDS),
     grace: float = 1.0,
     protection: Protection | None = None,
+    http: str | None = None,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop while the block runs. Yields the bound address.
 
@@ -77,6 +84,8 @@ async def serving(
     host, _ = split_address(listen)
     protection = protection or Protection()
     protection.check(listen)
+    if http:
+        protection.check(http)
     rules = SourceRules(allowed_sources, loopback_only=is_loopback(listen))
     # One thread for each pooled connection: all that runs on them is SQL.
     threads = ThreadPoolExecutor(POOL_SIZE, "lorafleet-sql")
@@ -103,8 +112,9 @@ async def serving(
         stack.callback(registrar.close)
 
         calls = CallsUnderWay()
+        tally = CallTally(list(map(descriptor_pool.Default().FindServiceByName, _SERVICES)))
         server = grpc.aio.server(
-            options=SERVER_OPTIONS, interceptors=[calls, Admission(gatekeeper)]
+            options=SERVER_OPTIONS, interceptors=[tally, calls, Admission(gatekeeper)]
         )
         placements = PlacementStore(database)
         registry = AdapterRegistry(catalog, events, licenses, fleet, feed, registrar, placements)
@@ -126,6 +136,11 @@ async def serving(
         stack.callback(asyncio.create_task(planning).cancel)
         stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
         stack.push_async_callback(calls.drain, server, grace)
+        if http:
+            metrics, is_ready = Metrics(feed, fleet, tally), partial(_is_healthy, health_service)
+            site = Site(gatekeeper, feed, Renderer(feed, database), metrics, is_ready)
+            pages = serving_http(site, http, protection.ssl_context())
+            log.info("the dashboard is at %s/", await stack.enter_async_context(pages))
         log.info("serving on %s, with the catalog in %s", address, database.description)
         log.info("authentication is %s", "on" if gatekeeper.is_enabled else "off")
         reach = (
@@ -159,6 +174,11 @@ async def _keep_trimmed(events: EventStore, retention: timedelta | None) -> None
         except Exception as error:
             log.warning("cannot trim the event log: %s", driver_message(error))
         await asyncio.sleep(pause)
+
+
+async def _is_healthy(health_service: Any) -> bool:
+    reply = await health_service.Check(health_pb2.HealthCheckRequest(service=_SERVICES[0]), None)
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 
 async def _set_health(health_service: Any, serving: bool) -> None:

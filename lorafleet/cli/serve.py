@@ -27,6 +27,9 @@ DataDir = Annotated[Path | None, setting("DATA_DIR", "DIR", "By default $XDG_DAT
 
 def serve(
     listen: Annotated[str, setting("LISTEN", "HOST:PORT", "Where to serve.")] = DEFAULT_REGISTRY,
+    http: Annotated[
+        str | None, setting("HTTP", "HOST:PORT", "Serve the dashboard at /, and /metrics.")
+    ] = None,
     database: DatabaseUrl = None,
     store: Annotated[
         str | None,
@@ -93,6 +96,7 @@ def serve(
             worker_grace=grace,
             grace=drain_timeout,
             protection=protection,
+            http=http,
         )
         asyncio.run(_until_signalled(service))
 

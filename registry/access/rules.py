@@ -69,7 +69,18 @@ RULES: dict[str, Rule] = {
     **_service("lorafleet.v1.Routing", WatchRoutes=READ),
     **_service("grpc.reflection.v1alpha.ServerReflection", ServerReflectionInfo=ANY_TOKEN),
     **_service("grpc.health.v1.Health", Check=PUBLIC, List=PUBLIC, Watch=PUBLIC),
+    "GET /": READ,
+    "GET /adapters": READ,
+    "GET /adapters/{name:.+}": READ,
+    "GET /workers": READ,
+    "GET /workers/{name:.+}": READ,
+    "GET /map": READ,
     "GET /metrics": READ_ALL,
+    "GET /livez": PUBLIC,
+    "GET /readyz": PUBLIC,
+    "GET /static/{name}": PUBLIC,
+    "POST /sign-in": PUBLIC,
+    "POST /sign-out": PUBLIC,
 }
 
 
