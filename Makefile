@@ -25,7 +25,7 @@ demo: install ## Train, register and serve two tiny adapters
 	@$(BIN)/python examples/demo.py
 
 test: install ## Run the tests; ARGS go to pytest
-	@$(BIN)/python -m pytest $(ARGS)
+	@$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 chaos: install ## Run a fleet under 1,000 seeded faults; ARGS go to it
 	@$(BIN)/python -m tests.chaos $(ARGS)
