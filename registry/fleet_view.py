@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorafleet.catalog import Pin, Version
-from lorafleet.errors import ModelMismatchError
+from lorafleet.errors import LicenseError, ModelMismatchError, NoRoomError
 from lorafleet.fleet import State, Tier, Worker
 from lorafleet.licensing import Licensing
 from lorafleet.refs import has_prefix, parse_ref
@@ -25,6 +25,19 @@ class Holding(NamedTuple):
     @property
     def is_warm(self) -> bool:
         return self.state == State.RESIDENT and self.tier == Tier.DEVICE
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state == State.FAILED
+
+    @property
+    def lacks_room(self) -> bool:
+        return self.error_reason == NoRoomError.reason
+
+    @property
+    def was_banned(self) -> bool:
+        """The catalog, not this, says whether the ban still holds."""
+        return self.error_reason == LicenseError.reason
 
     @property
     def is_misfit(self) -> bool:
@@ -66,6 +79,9 @@ class FleetView:
     def admits(self, worker: Worker, version: Version) -> bool:
         """Whether both its pool's licence policy and its token let the worker have the version."""
         return has_prefix(version.name, worker.prefix) and self.permits(worker.pool, version)
+
+    def may_load(self, worker: Worker, version: Version) -> bool:
+        return version.revoked_reason is None and self.admits(worker, version)
 
     def misfit_twin(self, worker: Worker, version: Version) -> str | None:
         """A worker whose word that the version does not fit holds for this one too, or is its own.

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from lorafleet.catalog import Version
-from lorafleet.errors import NoRoomError
 from lorafleet.fleet import Worker
 from lorafleet.footprints import Footprint, footprint, room_for_unpinned
 from lorafleet.refs import has_prefix
@@ -111,7 +110,7 @@ class _Books:
             if version.revoked_reason is not None:
                 continue
             for name, held in view.holders(version).items():
-                if held.is_misfit or held.error_reason == NoRoomError.reason:
+                if held.is_misfit or held.lacks_room:
                     self._refused[name].add(version.digest)
             for worker in limited:
                 if not has_prefix(version.name, worker.prefix):

@@ -10,7 +10,6 @@ from enum import StrEnum
 from itertools import chain
 
 from lorafleet.catalog import Version
-from lorafleet.errors import LicenseError, NoRoomError
 from lorafleet.fleet import Worker
 from lorafleet.registry.fleet_view import NOTHING, FleetView, Order, orders
 from lorafleet.registry.pin_room import PinRoom, takes_copies
@@ -96,21 +95,23 @@ def _cause(view: FleetView, order: Order, name: str) -> Cause | None:
     if not view.admits(worker, version):
         return Cause.FORBIDDEN
     held = view.holders(version).get(name)
-    if held is None or held.error_reason in ("", LicenseError.reason):  # that ban is over
+    if held is None or not held.error_reason or held.was_banned:  # that ban is over
         return None
     if held.is_misfit:
         return Cause.MISFIT
-    return Cause.NO_ROOM if held.error_reason == NoRoomError.reason else Cause.FAILED
+    return Cause.NO_ROOM if held.lacks_room else Cause.FAILED
 
 
 def _causes(view: FleetView, order: Order) -> dict[str, Cause]:
     causes = {name: cause for name in order.pin.placed if (cause := _cause(view, order, name))}
     # A failed load may be the file's fault or the bucket's, which no other worker would escape.
-    # So it is blamed on the worker only if another has the version, and only so many times.
-    failed = [name for name, cause in causes.items() if cause is Cause.FAILED]
-    loads_elsewhere = failed and any(held.tier for held in view.holders(order.version).values())
-    for name in failed[order.pin.copies if loads_elsewhere else 0 :]:
-        del causes[name]
+    # So it is blamed on the worker only so many times, and only if another has the version, or
+    # no other would ever try.
+    if failed := [name for name, cause in causes.items() if cause is Cause.FAILED]:
+        copies, holders = order.pin.copies, view.holders(order.version)
+        may_blame = copies == 1 or any(held.tier for held in holders.values())
+        for name in failed[copies if may_blame else 0 :]:
+            del causes[name]
     return causes
 
 
@@ -121,10 +122,13 @@ def _stand_ins(
     if unready <= 0:
         return []
     holders = view.holders(version)
-    serving = [
+    draining = {n: holders.get(n, NOTHING) for n, why in causes.items() if why is Cause.DRAINING}
+    serving = [name for name, held in draining.items() if held.tier]
+    # After a restart, or a move of the alias, a draining worker has to load its copy again.
+    serving += [
         name
-        for name, cause in causes.items()
-        if cause is Cause.DRAINING and holders.get(name, NOTHING).tier
+        for name, held in draining.items()
+        if not held.tier and not held.has_failed and view.may_load(view.workers[name], version)
     ]
     waiting = [n for n, cause in causes.items() if cause not in (Cause.DRAINING, Cause.GONE)]
     # An agent forgets these failures along with the pin, and would then be chosen again.

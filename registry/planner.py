@@ -135,4 +135,5 @@ def _what_matters(worker: Worker) -> tuple[object, ...]:
     """All that placement reads, and nothing that a heartbeat changes."""
     room = (worker.device_budget_bytes, worker.host_budget_bytes, worker.unpinned_bytes)
     state = (worker.connected, worker.draining, worker.drained, worker.lost)
-    return (worker.name, worker.pool, worker.hostname, worker.base_shapes, room, state)
+    kind = (worker.pool, worker.prefix, worker.hostname, worker.base_shapes)
+    return (worker.name, kind, room, state)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import islice
 
 from lorafleet.catalog import Pin, Rollout, Version
-from lorafleet.errors import LicenseError
 from lorafleet.explanations import Explanation, Phase, PinProgress, Progress, Standing, Verdict
 from lorafleet.fleet import State, Worker
 from lorafleet.refs import has_prefix
@@ -20,6 +19,7 @@ _MOST_OBSTACLES = 100
 _MOST_WARNINGS = 5
 #: A copy that is resident and not ready is on its way to the device, or to being pinned.
 _COMING = (Verdict.LOADING, Verdict.RESIDENT)
+_ON_ITS_WAY = (State.WANTED, State.LOADING)
 
 
 def explain(view: FleetView, version: Version, workers: Iterable[Worker]) -> Explanation:
@@ -28,7 +28,8 @@ def explain(view: FleetView, version: Version, workers: Iterable[Worker]) -> Exp
     found = []
     for worker in workers:
         pinned = any(pin.applies_to(worker.name, worker.pool) for pin, _ in ours)
-        found.append(standings.standing(view, room, worker, version, pinned=pinned))
+        standing = standings.standing(view, room, worker, version, pinned=pinned)
+        found.append(standings.for_requests(view, standing, version))
     pins = (PinProgress(order.pin, of_pin(view, room, order)) for order in ours)
     return Explanation(version.ref, tuple(found), tuple(pins))
 
@@ -54,7 +55,7 @@ def of_pin(view: FleetView, room: PinRoom, order: Order) -> Progress:
             found.verdict is Verdict.FORBIDDEN or view.holders(version).get(name, NOTHING).is_misfit
         )
         is_hidden = not has_prefix(version.name, worker.prefix)
-        is_excused = not pin.worker and (worker.lost or is_for_others or is_hidden)
+        is_excused = not pin.worker and (_has_left(worker) or is_for_others or is_hidden)
         (passed_over if is_excused else unready).append(found)
     if not ready and not unready:
         summary = "no worker that can serve it matches the pin"
@@ -74,8 +75,10 @@ def shortfall(view: FleetView, name: str, pin: Pin) -> list[str]:
     if len(planned.counted) == order.pin.copies:
         return []
     reasons = islice(_passed_over(view, room, planned), _MOST_WARNINGS)
-    short = f"only {len(planned.counted)} of {order.pin.copies} copies can be placed"
-    return [f"{short}; the rest follow once workers can take them", *map(str, reasons)]
+    return [
+        f"{_too_few(view, planned)}; the rest follow once workers can take them",
+        *map(str, reasons),
+    ]
 
 
 def of_drain(view: FleetView, worker: Worker) -> Progress:
@@ -111,25 +114,27 @@ def of_rollout(view: FleetView, entry: CatalogEntry, rollout: Rollout) -> Progre
     unready: list[Standing] = []
     passed_over: list[Standing] = []
     moved = set_alias(entry, rollout.alias, new.number, None).entry or entry
-    room, later = PinRoom(view), PinRoom(replace(view, catalog={**view.catalog, old.name: moved}))
+    later = PinRoom(replace(view, catalog={**view.catalog, old.name: moved}))
     following = [pin for pin in entry.adapter.pins if pin.ref == f"{old.name}:{rollout.alias}"]
     for name, worker in view.workers.items():
         before, held = view.holders(old).get(name, NOTHING), view.holders(new).get(name, NOTHING)
         has_answered = held.rollout == rollout.id
-        if not (has_answered or before.tier or before.state in (State.LOADING, State.WANTED)):
+        is_pinned = any(pin.applies_to(name, worker.pool) for pin in following)
+        # An agent that has just started reports nothing until it has heard of its pins.
+        is_due = is_pinned and worker.connected and not before.state and view.may_load(worker, old)
+        if not (has_answered or is_due or before.tier or before.state in _ON_ITS_WAY):
             continue
         if not worker.connected:
             found = standings.silence(worker, new, held, pinned=held.pinned)
-            (passed_over if worker.lost else unready).append(found)
+            (passed_over if _has_left(worker) else unready).append(found)
         elif has_answered and held.is_warm:
-            is_pinned = any(pin.applies_to(name, worker.pool) for pin in following)
-            if is_pinned and (tight := standings.outgrown(room, later, worker, new)):
+            if is_pinned and not held.pinned and (tight := standings.outgrown(later, worker, new)):
                 unready.append(tight)
             else:
                 ready += 1
         else:
             answer = standings.reported(worker, new, held) if has_answered else None
-            if has_answered and held.error_reason == LicenseError.reason:
+            if has_answered and held.was_banned:
                 answer = Verdict.FORBIDDEN, held.error
             verdict, detail = answer or (Verdict.LOADING, "the worker is yet to report")
             unready.append(Standing(name, new.ref, verdict, detail, held.pinned))
@@ -153,9 +158,19 @@ def _of_copies(view: FleetView, room: PinRoom, planned: Placement) -> Progress:
         return Progress(phase, summary, _some(unready))
     return Progress(
         Phase.UNDER_WAY if phase is Phase.UNDER_WAY else Phase.STUCK,
-        f"{summary}; only {len(planned.counted)} of {pin.copies} copies can be placed",
+        f"{summary}; {_too_few(view, planned)}",
         _some(unready + list(islice(_passed_over(view, room, planned), _MOST_OBSTACLES))),
     )
+
+
+def _too_few(view: FleetView, planned: Placement) -> str:
+    pin = planned.order.pin
+    said = f"only {len(planned.counted)} of {pin.copies} copies can be placed"
+    known = sum(pin.covers(name, worker.pool) for name, worker in view.workers.items())
+    if known >= pin.copies:
+        return said
+    where = f"pool {pin.pool}" if pin.pool else "the fleet"
+    return f"{said}, and {where} has {known} worker{'' if known == 1 else 's'}"
 
 
 def _passed_over(view: FleetView, room: PinRoom, planned: Placement) -> Iterator[Standing]:
@@ -164,6 +179,11 @@ def _passed_over(view: FleetView, room: PinRoom, planned: Placement) -> Iterator
         if pin.covers(name, worker.pool) and name not in planned.counted:
             found = standings.why_no_copy(view, room, worker, version)
             yield replace(found, pinned=name in pin.placed)
+
+
+def _has_left(worker: Worker) -> bool:
+    """One that was drained and then stopped is not expected back, so it needs no grace period."""
+    return worker.lost or (worker.drained and not worker.connected)
 
 
 def _phase(view: FleetView, unready: list[Standing]) -> Phase:

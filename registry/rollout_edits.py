@@ -30,11 +30,11 @@ def check(entry: CatalogEntry | None, name: str, rollout: Rollout) -> CatalogEnt
 def finish(entry: CatalogEntry, rollout: Rollout) -> Edit:
     if entry.adapter.rollout != rollout:
         raise ConflictError(
-            f"a later rollout of {entry.adapter.name} took this one's place, so this one moved "
-            "nothing; look again, then retry"
+            "a later rollout or another write overtook this one, so it moved nothing; "
+            f"{entry.adapter.name}:{rollout.alias} is at version "
+            f"{entry.adapter.aliases.get(rollout.alias, 0)}; look again, then retry"
         )
-    ended = revised(entry, rollout=None)
-    return set_alias(ended, rollout.alias, rollout.to_version, rollout.from_version)
+    return set_alias(entry, rollout.alias, rollout.to_version, rollout.from_version)
 
 
 def abandon(entry: CatalogEntry, rollout_id: str) -> Edit:

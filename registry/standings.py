@@ -1,10 +1,11 @@
 """Why a version is on a worker, or is not. No I/O."""
 
+from dataclasses import replace
+
 from lorafleet.catalog import Version
-from lorafleet.errors import LicenseError, NoRoomError
 from lorafleet.explanations import Standing, Verdict
 from lorafleet.fleet import State, Tier, Worker
-from lorafleet.footprints import footprint
+from lorafleet.footprints import Footprint, footprint
 from lorafleet.refs import has_prefix
 from lorafleet.registry.fleet_view import NOTHING, FleetView, Holding
 from lorafleet.registry.pin_room import PinRoom, budget
@@ -21,7 +22,7 @@ def standing(
     held = view.holders(version).get(worker.name, NOTHING)
     if not worker.connected:
         return silence(worker, version, held, pinned=pinned)
-    if pinned and not held.pinned and held.state == State.FAILED and not held.is_misfit:
+    if pinned and not held.pinned and held.has_failed and not held.is_misfit:
         held = NOTHING  # that was an earlier load; the pin's is still to come
     answer = _barred(view, worker, version) or reported(worker, version, held)
     if answer is None and pinned:
@@ -39,6 +40,15 @@ def standing(
     return Standing(worker.name, version.ref, *answer, pinned)
 
 
+def for_requests(view: FleetView, found: Standing, version: Version) -> Standing:
+    """Requests may keep a version resident where a pin or a rollout has no room for it."""
+    held = view.holders(version).get(found.worker, NOTHING)
+    if found.verdict is not Verdict.NO_ROOM or not held.tier:
+        return found
+    detail = f"{_where(held)}, but it may be evicted: {found.detail}"
+    return replace(found, verdict=Verdict.RESIDENT, detail=detail)
+
+
 def why_no_copy(view: FleetView, room: PinRoom, worker: Worker, version: Version) -> Standing:
     """For a worker that a pin with too few copies has passed over."""
     found = standing(view, room, worker, version, pinned=False)
@@ -54,16 +64,15 @@ def why_no_copy(view: FleetView, room: PinRoom, worker: Worker, version: Version
     return Standing(worker.name, version.ref, *answer, pinned=False)
 
 
-def outgrown(now: PinRoom, later: PinRoom, worker: Worker, version: Version) -> Standing | None:
+def outgrown(later: PinRoom, worker: Worker, version: Version) -> Standing | None:
     """For a worker that has loaded a version, but could not keep it once its pins have moved."""
-    pinned, reserved, whole = later.pinned(worker), later.reserved(worker), budget(worker)
-    if pinned.fits_in(now.pinned(worker)) or (pinned + reserved).fits_in(whole):
+    parts = later.pinned(worker), later.reserved(worker)
+    if sum(parts, Footprint()).fits_in(budget(worker)):
         return None
-    tier = "device" if (pinned + reserved).device > whole.device else "host"
-    sizes = [format_size(getattr(part, tier)) for part in (pinned, reserved, whole)]
+    tier, (pinned, reserved, whole) = _short_tier(worker, *parts)
     detail = (
-        f"with {version.ref} its pins would hold {sizes[0]} of {tier} memory and must leave "
-        f"{sizes[1]}, but the budget is {sizes[2]}; raise --{tier}-memory or unpin something"
+        f"with {version.ref} its pins would hold {pinned} of {tier} memory and must leave "
+        f"{reserved}, but the budget is {whole}; raise --{tier}-memory or unpin something"
     )
     return Standing(worker.name, version.ref, Verdict.NO_ROOM, detail, pinned=True)
 
@@ -81,15 +90,14 @@ def reported(worker: Worker, version: Version, held: Holding) -> _Answer | None:
     """What the worker's own word amounts to, if it has given one."""
     if held.is_misfit:
         return Verdict.DOES_NOT_FIT, held.error
-    if held.error_reason == LicenseError.reason:  # the caller has found no ban, so it is over
+    if held.was_banned:  # the caller has found no ban, so it is over
         return None
-    if held.error_reason == NoRoomError.reason:
+    if held.lacks_room:
         return _too_large(worker, version) or (Verdict.NO_ROOM, held.error)
-    if held.state == State.FAILED:
+    if held.has_failed:
         return Verdict.FAILED, held.error
     if held.state == State.RESIDENT:
-        where = "on the device" if held.tier == Tier.DEVICE else "in the host tier only"
-        return Verdict.RESIDENT, where
+        return Verdict.RESIDENT, _where(held)
     if held.state == State.WANTED:
         return Verdict.LOADING, "waiting for memory, or for other loads"
     return (Verdict.LOADING, "being read and verified") if held.state else None
@@ -105,23 +113,31 @@ def _barred(view: FleetView, worker: Worker, version: Version) -> _Answer | None
     return None
 
 
+def _where(held: Holding) -> str:
+    return "on the device" if held.tier == Tier.DEVICE else "in the host tier only"
+
+
 def _too_large(worker: Worker, version: Version) -> _Answer | None:
-    size, whole = footprint(version), budget(worker)
-    if size.fits_in(whole):
+    if footprint(version).fits_in(budget(worker)):
         return None
-    tier = "device" if size.device > whole.device else "host"
+    tier, (size, whole) = _short_tier(worker, footprint(version))
     return Verdict.DOES_NOT_FIT, (
-        f"{version.ref} needs {format_size(getattr(size, tier))} of {tier} memory, and even an "
-        f"empty budget of {format_size(getattr(whole, tier))} has no room for that; "
-        f"raise --{tier}-memory"
+        f"{version.ref} needs {size} of {tier} memory, and even an empty budget of {whole} has no "
+        f"room for that; raise --{tier}-memory"
     )
 
 
 def _no_room(room: PinRoom, worker: Worker, version: Version) -> _Answer:
-    parts = (footprint(version), room.pinned(worker), room.reserved(worker), budget(worker))
-    tier = "device" if sum(part.device for part in parts[:3]) > parts[3].device else "host"
-    size, pinned, reserved, whole = (format_size(getattr(part, tier)) for part in parts)
+    parts = footprint(version), room.pinned(worker), room.reserved(worker)
+    tier, (size, pinned, reserved, whole) = _short_tier(worker, *parts)
     return Verdict.NO_ROOM, (
         f"{version.ref} needs {size} of {tier} memory, but the budget is {whole}, of which pins "
         f"hold {pinned} and must leave {reserved}; raise --{tier}-memory or unpin something"
     )
+
+
+def _short_tier(worker: Worker, *parts: Footprint) -> tuple[str, list[str]]:
+    """The tier that cannot hold all the parts, with each one's size in it and then its budget."""
+    whole = budget(worker)
+    tier = "device" if sum(part.device for part in parts) > whole.device else "host"
+    return tier, [format_size(getattr(part, tier)) for part in (*parts, whole)]

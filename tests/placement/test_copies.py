@@ -135,8 +135,8 @@ def test_outage_of_the_registry_moves_nothing_even_if_the_holder_returns_last(
     registry.stop()
     holder.close()
     registry.start()
-    other.sync()
     with Client(registry.address) as again:
+        wait_until(lambda: any(w.connected for w in again.workers() if w.name == other.name))
         again.pin("probe", copies=1, wait=True)
         assert again.get("sql").pins[0].placed == ("a",)
         assert not any(worker.lost for worker in again.workers())
@@ -192,3 +192,5 @@ def test_bad_orders_are_refused(client, publish):
             call("gpu-9")
     with pytest.raises(errors.UnmetError, match="no worker"):
         client.pin("sql", wait=True)
+    with pytest.raises(errors.UnmetError, match="pool typo has 0 workers"):
+        client.pin("sql", pool="typo", copies=2, wait=True)

@@ -59,6 +59,21 @@ def test_each_worker_gets_its_own_answer(start, stop, run, client, publish, monk
     assert "no worker named x" in run("explain", "sql", "--worker", "x", status=1).stderr
 
 
+def test_version_that_requests_keep_is_resident_although_its_pin_has_no_room(
+    start, client, publish
+):
+    version = publish("sql")
+    agent = start("a", device_memory=slots(1, version))
+    with pytest.raises(errors.UnmetError, match="a: no room"):
+        client.pin("sql", wait=True)
+    use(agent, "sql")
+    agent.sync()
+    found = client.explain("sql")
+    assert found.workers[0].verdict is Verdict.RESIDENT
+    assert "pins must leave" in found.workers[0].detail
+    assert found.pins[0].progress.phase is Phase.STUCK
+
+
 def test_pin_that_a_policy_suspends_is_in_the_inventory(start, client, publish, keepers):
     publish("art", license="CC-BY-NC-4.0")
     start("a", pool="prod")

@@ -4,6 +4,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from lorafleet.fleet import Tier
 from lorafleet.registry.handlers import rollouts
 from tests.support.adapters import write_adapter
 from tests.support.leases import assert_serves, slots, use
+from tests.support.light_agents import LightAgent
 from tests.support.waiting import wait_until
 
 
@@ -98,6 +100,39 @@ def test_nothing_moves_if_a_pin_could_not_keep_the_larger_version(start, client,
         client.set_alias("sql", "latest", 2, warm=True)
 
 
+def test_nothing_moves_if_the_room_that_pins_must_leave_has_grown_since(start, client, publish):
+    old, _ = publish("sql"), publish("sql", stage=True)
+    start("a", device_memory=slots(4, old))
+    for name in ("sql", publish("x").name, publish("y").name):
+        client.pin(name, wait=True)
+    publish("large", rank=8)
+    with pytest.raises(errors.UnmetError, match="a: no room: with sql:2 its pins would hold"):
+        client.set_alias("sql", "latest", 2, warm=True)
+
+
+def test_pin_that_follows_an_alias_does_not_lose_its_room_to_one_that_waits(start, client, publish):
+    old, _ = publish("sql"), publish("sql", stage=True)
+    agent = start("a", device_memory=slots(2, old))
+    client.pin("sql", wait=True)
+    with pytest.raises(errors.UnmetError, match="a: no room"):
+        client.pin(publish("waiting").name, wait=True)
+    client.set_alias("sql", "latest", 2, warm=True)
+    agent.sync()
+    client.pin("sql", wait=True)
+
+
+def test_pinned_worker_that_has_just_restarted_is_waited_for(registry, client, publish):
+    publish("sql")
+    publish("sql", stage=True)
+    client.pin("sql")
+    with LightAgent([registry.address], "a"):  # it has reported nothing yet
+        wait_until(client.workers)
+        with pytest.raises(errors.DeadlineError, match="a: loading: the worker is yet to report"):
+            client.set_alias("sql", "latest", 2, warm=True, timeout=0.01)
+        client.revoke("sql:1")  # which suspends the pin, so there is nothing to report
+        assert client.set_alias("sql", "latest", 2, warm=True).aliases == {"latest": 2}
+
+
 def test_failed_rollout_can_be_run_again_at_once(start, client, publish, tmp_path):
     publish("sql")
     use(start("a"), "sql")
@@ -123,11 +158,32 @@ def test_register_and_push_move_latest_only_after_the_load(
     told = run("register", "sql", folders[2], "--warm", "--timeout", 0.1, status=1).stderr
     assert "sql:3 is registered, but sql:latest stays at version 2" in told
     assert "a: silent: since 20" in told
-    client.forget("a")
-    assert "no alias" not in run("register", "sql", folders[2], "--warm").stderr
-    assert "no alias was moved" in run("register", "sql", folders[0], "--warm").stderr
-    assert client.get("sql").aliases == {"latest": 3}
+    assert "lorafleet alias sql latest 3 --warm" in told
     assert "one of them" in run("push", "sql", folders[0], "--warm", "--stage", status=1).stderr
+
+
+def test_warm_registration_of_known_content_does_not_undo_a_rollback(run, client, tmp_path):
+    folders = [write_adapter(tmp_path / str(seed), seed=seed) for seed in range(2)]
+    for folder in folders:
+        client.register("sql", folder, warm=True)
+    assert client.rollback("sql").number == 1
+    for command in ("register", "push"):
+        told = run(command, "sql", folders[1], "--warm").stderr
+        assert "no alias was moved" in told
+        assert "lorafleet alias sql latest 2 --warm" in told
+        assert client.get("sql").aliases == {"latest": 1}
+
+
+def test_worker_that_was_drained_and_stopped_holds_up_no_order(start, stop, run, client, publish):
+    publish("sql")
+    retired, _ = start("a"), start("b")
+    client.pin("sql", wait=True)
+    client.drain("a")
+    stop(retired)
+    publish("sql", stage=True)
+    told = run("alias", "sql", "latest", 2, "--warm", "--timeout", 10).stderr
+    assert "passed over a: silent" in told
+    client.pin("sql", wait=True, timeout=10)
 
 
 @pytest.mark.parametrize("grace", [timedelta(seconds=0.001)])
@@ -152,7 +208,9 @@ def test_rollout_that_is_overtaken_or_left_moves_nothing(start, stop, client, pu
         publish("sql", stage=True)
 
     def roll_out(version, meanwhile):
-        client.set_alias("sql", "latest", version, warm=True, on_progress=lambda _: meanwhile())
+        client.set_alias(
+            "sql", "latest", version, warm=True, timeout=10, on_progress=lambda _: meanwhile()
+        )
 
     def interrupt():
         raise KeyboardInterrupt
@@ -164,6 +222,9 @@ def test_rollout_that_is_overtaken_or_left_moves_nothing(start, stop, client, pu
     with pytest.raises(errors.ConflictError, match="a later rollout"):
         roll_out(2, start_and_leave_another)
     wait_until(lambda: client.get("sql").rollout is None)
+    for warm in (False, True):  # the later word is that it stays where it is
+        with pytest.raises(errors.ConflictError, match="moved nothing"):
+            roll_out(2, partial(client.set_alias, "sql", "latest", 1, warm=warm))
     with pytest.raises(errors.RevokedError):
         roll_out(2, lambda: client.revoke("sql:2"))
     assert client.get("sql").aliases == {"latest": 1}

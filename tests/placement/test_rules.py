@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from lorafleet.catalog import Adapter, Pin, Version
+from lorafleet.catalog import Adapter, Pin, Rollout, Version
+from lorafleet.explanations import Phase
 from lorafleet.fleet import Worker
 from lorafleet.licensing import Licensing
-from lorafleet.registry import edits, placement
+from lorafleet.registry import edits, placement, progress
 from lorafleet.registry.absences import RETURN_SECONDS, Absences
 from lorafleet.registry.fleet_view import FleetView, Holding
 from lorafleet.resolving import CatalogEntry
@@ -120,6 +121,29 @@ def test_drained_worker_keeps_its_copy_while_the_replacement_loads_and_undrainin
     assert fleet.placed() == {"sql": ("a",)}
 
 
+@pytest.mark.parametrize(
+    ("said", "keeps"),
+    [(None, True), (Holding("loading", pinned=True), True), (failure("UNAVAILABLE"), False)],
+)
+def test_draining_worker_keeps_a_copy_that_it_must_load_again_unless_that_fails(said, keeps):
+    fleet = Fleet(worker("a"))
+    fleet.pin("sql", copies=1)
+    fleet.settle()
+    fleet.change("a", draining=True)
+    fleet.holdings["sql", 1] = {"a": said} if said else {}  # it restarted, or the alias moved
+    fleet.step()
+    assert fleet.placed() == {"sql": ("a",) if keeps else ()}
+
+
+def test_only_copy_does_not_stay_on_a_worker_that_cannot_load_it():
+    fleet = Fleet(*map(worker, "abc"))
+    fleet.failures = dict.fromkeys("abc", failure("UNAVAILABLE"))
+    fleet.pin("sql", copies=1)
+    assert fleet.settle() == {"sql": ("a", "b")}  # two failures point at the file
+    del fleet.failures["b"]
+    assert fleet.settle() == {"sql": ("b",)}
+
+
 def test_failed_load_is_blamed_on_the_worker_only_if_another_has_the_version():
     fleet = Fleet(*map(worker, "abcdefgh"))
     fleet.failures = dict.fromkeys("abcdefgh", failure("UNAVAILABLE"))
@@ -144,6 +168,17 @@ def test_plan_for_a_pin_that_has_changed_since_is_not_applied():
     [change] = fleet.step()
     fleet.pin("sql", copies=2)
     assert edits.place(fleet.catalog["sql"], change) is None
+
+
+@pytest.mark.parametrize(("prefix", "phase"), [("", Phase.UNDER_WAY), ("other/", Phase.DONE)])
+def test_rollout_waits_for_no_pinned_worker_whose_token_hides_the_adapter(prefix, phase):
+    fleet = Fleet(replace(worker("a"), prefix=prefix))
+    fleet.pin("sql", copies=0)
+    entry = fleet.catalog["sql"]
+    second = replace(entry.versions[1], number=2, digest="second")
+    entry = edits.revised(entry, second, aliases={"prod": 1}, pins=(Pin("sql:prod"),))
+    view = FleetView({"sql": entry}, Licensing(), fleet.workers, {})
+    assert progress.of_rollout(view, entry, Rollout("id", "prod", 1, 2, NOW)).phase is phase
 
 
 def first_loss(absences, workers, start):
