@@ -6,9 +6,6 @@ from datetime import datetime
 
 from lorafleet.strength import StrengthRange
 
-#: Ends the warning for content that was known. A warm registration may then move one after all.
-NO_ALIAS_MOVED = "no alias was moved"
-
 
 @dataclass(frozen=True, slots=True)
 class Version:

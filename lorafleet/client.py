@@ -9,7 +9,6 @@ import grpc
 from google.protobuf.field_mask_pb2 import FieldMask
 
 from lorafleet.catalog import (
-    NO_ALIAS_MOVED,
     Adapter,
     Correction,
     Event,
@@ -90,7 +89,7 @@ class Client(FleetCalls, TokenCalls):
         """Record the files at `uri` as the adapter's next version, unless it has them already.
 
         With `copy`, and from the Hub, the version is served from a copy in the registry's store.
-        With `warm`, the version is staged, and then `latest` moves to it as in `set_alias`.
+        With `warm`, a new version is staged, and then `latest` moves to it as in `set_alias`.
         """
         request = pb.RegisterAdapterRequest(name=name, uri=absolute_uri(uri), copy=copy, **options)
         rolls_out = _stage_if_warm(request, warm, timeout)
@@ -344,10 +343,13 @@ class Client(FleetCalls, TokenCalls):
     def _warm_latest(
         self, staged: Registration, timeout: float, on_progress: OnProgress | None
     ) -> Registration:
-        """Known content moves `latest` only forward, so that a failed rollout can be run again."""
+        """Known content moves no alias: it may be a version that was rolled back."""
         version, latest = staged.version, staged.adapter.aliases.get(LATEST, 0)
         if version.number <= latest:
             return staged
+        command = f"`lorafleet alias {version.name} {LATEST} {version.number} --warm`"
+        if not staged.created:
+            return replace(staged, warnings=(*staged.warnings, f"to roll it out, run {command}"))
         try:
             adapter = self.set_alias(
                 version.name,
@@ -359,9 +361,9 @@ class Client(FleetCalls, TokenCalls):
                 on_progress=on_progress,
             )
         except LorafleetError as error:
-            raise type(error)(f"{version.ref} is registered, but {error}") from None
-        warnings = tuple(w for w in staged.warnings if not w.endswith(NO_ALIAS_MOVED))
-        return replace(staged, adapter=adapter, warnings=warnings)
+            message = f"{version.ref} is registered, but {error}\nto try again, run {command}"
+            raise type(error)(message) from None
+        return replace(staged, adapter=adapter)
 
 
 def absolute_uri(uri: str | os.PathLike[str]) -> str:

@@ -111,7 +111,10 @@ def corrections(old: Version, new: Version) -> dict[str, str]:
 
 
 def set_alias(entry: CatalogEntry, alias: str, number: int, expected: int | None) -> Edit:
-    aliases = entry.adapter.aliases
+    """It ends a rollout of the alias, even if the alias stays where it is."""
+    aliases, rollout = entry.adapter.aliases, entry.adapter.rollout
+    if rollout and rollout.alias == alias:
+        entry = revised(entry, rollout=None)
     entry.servable(Ref(entry.adapter.name, number=number))
     _check_alias_is_at(entry.adapter, alias, expected)
     details = {"alias": alias, "version": str(number), "previous": str(aliases.get(alias, 0))}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from lorafleet.catalog import NO_ALIAS_MOVED, Adapter, Version
+from lorafleet.catalog import Adapter, Version
 from lorafleet.errors import RevokedError
 from lorafleet.refs import LATEST
 from lorafleet.registry import license_names
@@ -75,7 +75,7 @@ def _register_again(
     if known.revoked_reason is not None:
         raise RevokedError(f"these files are {known.ref}, which was revoked; register other files")
     version = submission.version_fields.applied_to(replace(known, uri=str(files.location)))
-    warning = f"these files are already registered as {known.ref}; {NO_ALIAS_MOVED}"
+    warning = f"these files are already registered as {known.ref}; no alias was moved"
     details = corrections(known, version) | submission.fields.details()
     edit = Edit(revised(entry, version), "version.updated", details)
     return Outcome(edit, version, False, (*files.warnings, warning))

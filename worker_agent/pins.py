@@ -137,7 +137,8 @@ class Pins:
         now = time.monotonic()
         due = [pinned for pinned in self._unclaimed if pinned.retry_time <= now]
         leaving = self._room_to_leave() if due else Footprint()
-        for pinned in due:
+        # A pin that follows its alias has just freed room, which must not go to one that waits.
+        for pinned in sorted(due, key=lambda pinned: pinned.failures > 0):
             del self._unclaimed[pinned]
             self._claim(pinned, leaving)
 
