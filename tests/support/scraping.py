@@ -1,13 +1,16 @@
 """Reading a process's HTTP port as Prometheus and a probe do."""
 
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPSConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
 
-def get(address, path, method="GET", headers=None):
+def get(address, path, method="GET", headers=None, tls=None):
     """The status and the body."""
-    connection = HTTPConnection(address, timeout=30)
+    if tls:
+        connection = HTTPSConnection(address, timeout=30, context=tls)
+    else:
+        connection = HTTPConnection(address, timeout=30)
     try:
         connection.request(method, path, headers=headers or {})
         response = connection.getresponse()

@@ -1,0 +1,28 @@
+# Edit the images and the settings here, or in an overlay. docs/kubernetes.md lists the Secrets.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: lorafleet
+labels:
+  - pairs: { app.kubernetes.io/part-of: lorafleet }
+    includeTemplates: true
+
+resources: [registry.yaml, vllm.yaml]
+
+images:
+  - { name: lorafleet-registry, newName: registry.example.com/lorafleet-registry, newTag: 0.1.0 }
+  - { name: lorafleet-agent, newName: registry.example.com/lorafleet-agent, newTag: 0.1.0 }
+  - { name: lorafleet-vllm, newName: registry.example.com/lorafleet-vllm, newTag: 0.1.0 }
+
+configMapGenerator:
+  - name: lorafleet-registry
+    literals:
+      - LORAFLEET_STORE=s3://adapters/store
+      - LORAFLEET_ALLOW_SOURCE=s3://adapters/
+  - name: lorafleet-agent
+    literals:
+      - LORAFLEET_BASE_MODEL=Qwen/Qwen3-8B
+      - LORAFLEET_POOL=default
+      - LORAFLEET_DEVICE_MEMORY=4GiB
+      # The volume host-tier, and the agent's memory, must grow with it.
+      - LORAFLEET_HOST_MEMORY=8GiB
