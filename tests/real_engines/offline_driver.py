@@ -46,9 +46,15 @@ def blocking(job, agent):
                     outcomes.append(outcome(result, lora_request))
             except LorafleetError as error:
                 outcomes.append({"error": str(error)})
+        with adapters.use("first") as first, adapters.use("second") as second:
+            prompts = 3 * [{"prompt_token_ids": job["tokens"][::-1]}]
+            lasting = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+            *_, beside = llm.generate(
+                prompts, [lasting, lasting, ONE_TOKEN], lora_request=[first, second, None]
+            )
     left = list(llm.llm_engine.list_loras())
     compare(llm, job["socket"], "w10 w11", job["requests"][:1])
-    return {"outcomes": outcomes, "left": left}
+    return {"outcomes": outcomes, "left": left, "beside": outcome(beside, None)}
 
 
 async def concurrent(job, agent):
@@ -63,9 +69,7 @@ async def concurrent(job, agent):
 
     try:
         async with AsyncAdapters(engine, agent) as adapters:
-            outcomes = []
-            for batch in job["batches"]:
-                outcomes += await asyncio.gather(*(ask(*item) for item in enumerate(batch)))
+            outcomes = await asyncio.gather(*(ask(*item) for item in enumerate(job["requests"])))
         return {"outcomes": outcomes, "left": list(await engine.list_loras())}
     finally:
         engine.shutdown()

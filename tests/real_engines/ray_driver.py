@@ -18,8 +18,7 @@ ENGINE = {
     "dtype": "float32",
     "enforce_eager": True,
     "max_model_len": 256,
-    # On a CPU, this vLLM gives a base request the adapter of another in its batch.
-    "max_num_seqs": 1,
+    "max_num_seqs": 4,
     "max_num_batched_tokens": 256,
     "enable_lora": True,
     "max_lora_rank": 8,

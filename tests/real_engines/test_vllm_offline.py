@@ -64,10 +64,22 @@ def assert_equals_peft(outcomes, cases):
     assert outcomes[0]["id"] == outcomes[1]["id"], "one version and strength is loaded once"
 
 
+def assert_nothing_is_left(fleet, found):
+    assert not {outcome.get("id") for outcome in found["outcomes"]} & set(found["left"])
+    assert len(found["left"]) <= 1, "only the blank adapter of base requests may stay"
+    assert fleet.engine_folders() == []
+
+
 def test_llm_equals_peft_and_keeps_nothing_once_closed(fleet, offline, cases):
     assert_equals_peft(offline["outcomes"][:-1], cases)
     assert offline["outcomes"][0]["id"] != offline["outcomes"][4]["id"], "it had to make room"
-    assert offline["left"] == fleet.engine_folders() == []
+    assert_nothing_is_left(fleet, offline)
+
+
+def test_llm_keeps_adapters_off_a_base_prompt_in_their_batch(offline, llama):
+    expected = peft_logprobs(llama, TOKENS[::-1])
+    for token, logprob in offline["beside"]["logprobs"].items():
+        assert logprob == pytest.approx(float(expected[int(token)]), abs=EXACT)
 
 
 def test_layer_that_the_engine_leaves_out_is_refused(offline):
@@ -81,11 +93,9 @@ def test_example_runs(offline):
 def test_async_engine_equals_peft_for_concurrent_requests(fleet, base, cases):
     uri = fleet.bucket.upload(base, "base")
     requests = [request for request, _ in cases]
-    # Those for the base go apart, for the fault of this vLLM's that the warning names.
-    found = drive(fleet, "AsyncLLM", model=uri, batches=[requests[:-2], requests[-2:]])
-    assert "can apply an adapter to base requests" in found["log"]
+    found = drive(fleet, "AsyncLLM", model=uri, requests=requests)
     assert_equals_peft(found["outcomes"], cases)
-    assert found["left"] == fleet.engine_folders() == []
+    assert_nothing_is_left(fleet, found)
 
 
 def save_sharded(base, folder):

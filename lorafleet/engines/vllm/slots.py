@@ -2,16 +2,16 @@
 
 import asyncio
 import re
-import warnings
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lorafleet.engines.compatibility import Supported, release
 from lorafleet.engines.serving.export import Export, plan_export
 from lorafleet.engines.serving.loading import rejection
 from lorafleet.engines.serving.served_model import ServedModel, read_architecture
+from lorafleet.engines.vllm.blank import WithBlank
 from lorafleet.errors import PreconditionError, UnavailableError
 from lorafleet.fit.matching import ModuleShape, module_shapes
 from lorafleet.manifest import Layout, ModuleKind
@@ -36,15 +36,12 @@ _ABORT_POLL_SECONDS = 0.02
 class Engine:
     """What is the same for vLLM's `LLMEngine` and its `AsyncLLM`."""
 
+    #: The method of its `engine_core` that takes each request.
+    _submit: ClassVar[str]
+
     def __init__(self, engine: Any) -> None:
         VLLM.check(version := VLLM.hook("vllm", "__version__"))
         config = VLLM.hook(engine, "vllm_config")
-        if release(version) < (0, 35) and VLLM.hook(config, "device_config.device_type") == "cpu":
-            warnings.warn(
-                f"on a CPU, vLLM {version} can apply an adapter to base requests in its batch; "
-                "use vLLM 0.35, or never send both kinds at once",
-                stacklevel=2,
-            )
         if (lora := VLLM.hook(config, "lora_config")) is None:
             raise PreconditionError(
                 "vLLM was started without LoRA; add --enable-lora, or enable_lora=True"
@@ -68,6 +65,10 @@ class Engine:
             pooling=VLLM.hook(config, "model_config.runner_type") == "pooling",
         )
         self._model = ServedModel(VLLM.engine, self.max_rank, architecture)
+        if release(version) < (0, 35) and VLLM.hook(config, "device_config.device_type") == "cpu":
+            submit = VLLM.hook(engine, f"engine_core.{self._submit}")
+            if not isinstance(submit, WithBlank):
+                setattr(engine.engine_core, self._submit, WithBlank(submit, self._request))
 
     def plan(self, layout: Layout, adapter: str) -> Export:
         self._model.check(module_shapes(layout), adapter, self._obstacle, _EXPERT.search)
@@ -94,6 +95,8 @@ class Engine:
 
 
 class BlockingSlots(Engine):
+    _submit = "add_request"
+
     def load(self, name: str, folder: Path, adapter: str) -> LoRARequest:
         request = self._request(name, folder)
         try:
@@ -109,6 +112,8 @@ class BlockingSlots(Engine):
 
 
 class AsyncSlots(Engine):
+    _submit = "add_request_async"
+
     async def load(self, name: str, folder: Path, adapter: str) -> LoRARequest:
         # Left to the first generation, a load that fails would end the engine.
         request = self._request(name, folder)
