@@ -40,7 +40,7 @@ def new_folders():
     made = []
 
     def new(plan=lambda layout, adapter: plan_export(layout)):
-        made.append(Folders(plan, timeout=30))
+        made.append(Folders(plan))
         return made[-1]
 
     yield new

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -20,6 +20,8 @@ from lorafleet.engines.serving.loading import rejection
 from lorafleet.engines.serving.replies import renaming
 from lorafleet.errors import InvalidArgumentError, NoRoomError
 from lorafleet.lease import Selection
+from tests.support.engines import SPOILERS, contents
+from tests.support.language_models import save_adapter, tiny_llama
 from tests.support.leases import WEIGHTS, slots, weights_files
 
 
@@ -55,7 +57,7 @@ class FakeEngine:
         return True
 
     def named(self, scope, body):
-        return body.get("model")
+        return model if isinstance(model := body.get("model"), str) else None
 
     def check_route(self, route, body):
         pass
@@ -126,8 +128,8 @@ def engine():
 def gate_on(engine):
     gates = []
 
-    def new(agent, socket="/run/agent.sock", timeout=30):
-        gates.append(Gate(engine.app, engine, agent, socket, timeout))
+    def new(agent, timeout=30):
+        gates.append(Gate(engine.app, engine, agent, timeout))
         return gates[-1]
 
     yield new
@@ -171,6 +173,16 @@ def test_renaming_leaves_generated_text_alone():
     reply = {"text": 'say "model":"inner"', 'x"model': "inner", "model": "inner"}
     renamed = renaming(["inner"], "a:3")(json.dumps(reply).encode())
     assert json.loads(renamed) == reply | {"model": "a:3"}
+
+
+def test_renaming_leaves_metadata_and_a_tools_input_alone():
+    own = {"metadata": {"model": "base"}, "content": [{"input": {"model": "base"}}]}
+    event = (
+        b"event: done\ndata: %b\n\n" % json.dumps({"response": own | {"model": "base"}}).encode()
+    )
+    name, data, *end = renaming(["base"], "a")(event).split(b"\n")
+    assert (name, end) == (b"event: done", [b"", b""])
+    assert json.loads(data.removeprefix(b"data: ")) == {"response": own | {"model": "a"}}
 
 
 async def test_requests_share_a_load_that_outlives_the_client_who_began_it(
@@ -239,12 +251,41 @@ async def test_adapter_asked_for_during_its_unload_is_loaded_afresh(
     assert ((await again)[0], engine.loads) == (200, 4)
 
 
-async def test_folder_that_someone_removed_is_made_again(gate_on, engine, agent, publish):
-    size, gate = publish("a").size_bytes, gate_on(agent)
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+async def test_folder_that_someone_spoilt_is_made_again(gate_on, engine, agent, publish, spoil):
+    publish("a")
+    gate = gate_on(agent)
     await Call(gate, {"model": "a"})
     [folder] = engine.held.values()
-    shutil.rmtree(folder.parent)
-    assert await Call(gate, {"model": "a"}) == (200, {"model": "a", "size": size})
+    made = contents(folder)
+    spoil(folder)
+    assert (await Call(gate, {"model": "a"}))[0] == 200
+    assert (contents(*engine.held.values()), engine.loads) == (made, 2)
+
+
+async def test_adapters_that_need_derived_files_take_turns_in_a_small_host_tier(
+    gate_on, start_agent, client, tmp_path
+):
+    llama, names = tiny_llama(), "abcdef"
+    for seed, name in enumerate(names):
+        folder = save_adapter(llama, tmp_path / name, seed, alpha_pattern={"q_proj": 2})
+        version = client.register(name, folder).version
+    room = slots(3, version)
+    gate = gate_on(start_agent(device_memory=room, host_memory=room))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+    calls = [Call(gate, {"model": name}) for name in names]
+    assert [(await call)[0] for call in calls] == [200] * len(names)
+
+
+async def test_derived_file_that_can_never_fit_is_a_429_at_the_timeout(
+    gate_on, start_agent, client, tmp_path
+):
+    folder = save_adapter(tiny_llama(), tmp_path / "a", 1, alpha_pattern={"q_proj": 2})
+    room = slots(1, client.register("a", folder).version)
+    agent = start_agent(device_memory=room, host_memory=room)
+    agent.acquire("a").release()
+    status, body = await Call(gate_on(agent, timeout=0.2), {"model": "a"})
+    assert (status, "raise --host-memory" in body["error"]["message"]) == (429, True)
 
 
 async def test_rejected_load_is_a_400_that_leaves_nothing_and_is_tried_again(
@@ -277,11 +318,15 @@ async def test_models_are_the_engines_own_and_those_that_it_can_take(
 async def test_without_the_agent_adapters_are_a_503_and_the_base_is_served(gate_on, host_dir):
     socket = str(host_dir / "absent.sock")
     with AgentClient(socket) as agent:
-        gate = gate_on(agent, socket, timeout=0.01)
+        gate = gate_on(agent, timeout=0.01)
         status, body = await Call(gate, {"model": "a"})
         assert (await Call(gate, {"model": "base"}))[0] == 200
     assert status == 503
     assert "no agent answers at its socket" in body["error"]["message"]
+
+
+async def test_model_that_is_no_name_is_refused(gate_on):
+    assert (await Call(gate_on(None), {"model": ["b"], "lora": "a"}))[0] == 400
 
 
 async def test_body_that_only_the_engine_might_read_is_refused(gate_on):

@@ -1,15 +1,18 @@
 """What a real vLLM on a CPU cannot show: another version's options, and faults on cue."""
 
 import asyncio
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace as Fields
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from lorafleet.engines.vllm import Adapters
 from lorafleet.engines.vllm.slots import AsyncSlots
 from lorafleet.errors import ModelMismatchError, PreconditionError, UnavailableError
+from tests.support.engines import SPOILERS, contents
 from tests.support.language_models import RECIPES, save_adapter, tiny_llama
 
 FOLDER = Path("/dev/shm/engine/abc+1.0")
@@ -71,6 +74,48 @@ def test_failed_load_is_removed_and_blames_the_adapter_only_if_the_engine_lives(
     engine.errored = True
     with pytest.raises(UnavailableError, match="has stopped"):
         asyncio.run(AsyncSlots(engine).load(FOLDER.name, FOLDER, "a:1"))
+
+
+@pytest.fixture
+def llm(engine):
+    engine.add_lora, engine.remove_lora = Mock(), Mock()
+    engine.vllm_config.model_config.hf_config = None  # so that any adapter fits
+    return Fields(llm_engine=engine)
+
+
+@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
+def test_offline_engine_never_gets_a_folder_that_someone_spoilt(llm, agent, publish, spoil):
+    publish("a")
+    with Adapters(llm, agent) as adapters:
+        with adapters.use("a") as first:
+            made = contents(Path(first.lora_path))
+            spoil(Path(first.lora_path))
+            with pytest.raises(PreconditionError, match="while it was in use"), adapters.use("a"):
+                pass
+        with adapters.use("a") as second:
+            assert contents(Path(second.lora_path)) == made
+            llm.llm_engine.remove_lora.assert_called_once_with(first.lora_int_id)
+
+
+@pytest.mark.parametrize(
+    ("version", "device", "is_faulty"),
+    [("0.34.1", "cpu", True), ("0.34.1", "cuda", False), ("0.35.0", "cpu", False)],
+)
+def test_base_request_gets_a_blank_adapter_only_where_vllm_needs_one(
+    engine, version, device, is_faulty
+):
+    sys.modules["vllm"].__version__ = version
+    engine.vllm_config.device_config = Fields(device_type=device)
+    engine.engine_core = Fields(add_request_async=lambda request: request.lora_request)
+    AsyncSlots(engine)
+    submit = engine.engine_core.add_request_async
+    assert submit(Fields(lora_request="its own")) == "its own"
+    blank = submit(Fields(lora_request=None))
+    assert bool(blank) == is_faulty
+    if blank:
+        made = contents(Path(blank.lora_path))
+        shutil.rmtree(blank.lora_path)
+        assert contents(Path(submit(Fields(lora_request=None)).lora_path)) == made
 
 
 def test_engine_without_lora_or_of_another_version_is_reported(engine):

@@ -112,6 +112,31 @@ def test_strength_zero_is_the_base_model_and_loads_nothing(vllm, fleet, llama, p
     assert set(fleet.engine_folders()) <= before
 
 
+def test_base_and_strength_zero_get_nothing_of_an_adapter_in_their_batch(vllm, fleet, llama):
+    fleet.publish("loud", llama, **RECIPES["embeddings"])
+    # Either of the two slots may be the one that a base request would get.
+    for start, scale in enumerate((1, 0.5, 1.5), 1):
+        body = {"model": "loud", "lora": {"scale": scale}, "prompt": TOKENS, "stream": True}
+        endless = body | {"max_tokens": 1900, "ignore_eos": True}
+        with closing(vllm.send("/v1/completions", endless)) as running:
+            events = running.getresponse()
+            assert events.readline()
+            for tokens, lora in ((TOKENS[start:], None), (TOKENS[-start::-1], {"scale": 0})):
+                reply = vllm.complete("loud" if lora else "base", tokens, lora=lora)
+                assert distance(reply, peft_logprobs(llama, tokens)) < EXACT
+
+
+def test_file_that_was_written_to_is_not_read_again(vllm, fleet, llama):
+    folder = fleet.publish("spoilt", llama)
+    digest = vllm.complete("spoilt", TOKENS).headers["x-lorafleet-digest"]
+    [linked] = [f / WEIGHTS for f in fleet.engine_folders() if f.name.startswith(digest[7:])]
+    linked.write_bytes(linked.read_bytes()[:-2000] + bytes(2000))
+    vllm.complete("spoilt", TOKENS, lora={"scale": 0.5})
+    vllm.complete("by-hand", TOKENS)  # Now vLLM has dropped it, and would read the file.
+    expected = peft_logprobs(llama, TOKENS[1:], folder)
+    assert distance(vllm.complete("spoilt", TOKENS[1:]), expected) < EXACT
+
+
 def test_engines_own_models_are_served_as_before(vllm, fleet, peft):
     assert distance(vllm.complete("base", TOKENS), peft()) < EXACT
     reply = vllm.complete("by-hand", TOKENS)
@@ -168,6 +193,17 @@ def test_sagemakers_header_selects_as_model_does(vllm, fleet, llama, peft):
     reply = vllm.call("/invocations", body, headers=header)
     assert generated(reply.json).split()[0] == f"w{peft(folder).argmax()}" != f"w{peft().argmax()}"
     assert reply.json["model"] == "sagemaker"
+    reply = vllm.call("/invocations", {"model": "another", **body}, headers=header)
+    assert "name different models" in refusal(reply, 400)
+
+
+def test_rendering_refuses_a_strength_that_it_would_lose(vllm, fleet, llama):
+    fleet.publish("rendered", llama)
+    body = {"model": "rendered:1", "prompt": [TEXT, TEXT]}
+    rendered = vllm.call("/v1/completions/render", body).json
+    assert [request["model"] for request in rendered] == ["rendered:1"] * 2
+    reply = vllm.call("/v1/completions/render", body | {"lora": {"scale": 0.5}})
+    assert "keeps no 'lora' object" in refusal(reply, 400)
 
 
 @pytest.mark.parametrize(

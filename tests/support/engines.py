@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -31,6 +32,22 @@ _OPTIONS = (
     "--enable-prompt-tokens-details --enable-lora --max-lora-rank 8 --max-loras 2 "
     f"--max-cpu-loras 2 --api-key {API_KEY} --middleware lorafleet.engines.vllm.Middleware"
 )
+
+
+#: What can happen to an engine's folder behind its back.
+SPOILERS = {
+    "removed": lambda folder: shutil.rmtree(folder.parent),
+    "weights": lambda folder: _zero(folder / "adapter_model.safetensors"),
+    "config": lambda folder: (folder / "adapter_config.json").write_text("{}"),
+}
+
+
+def _zero(file: Path) -> None:
+    file.write_bytes(bytes(file.stat().st_size))
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def engines_program(name: str) -> Path:

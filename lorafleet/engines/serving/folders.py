@@ -20,6 +20,7 @@ from lorafleet.engines.serving.export import Export
 from lorafleet.errors import NoRoomError, PreconditionError, UnavailableError
 from lorafleet.lease import Lease
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, Layout
+from lorafleet.timeouts import DEFAULT_TIMEOUT
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +33,15 @@ _PREFIX = "lorafleet-engine-"
 class Folders:
     """One engine's folders, under a root that is locked while this process lives. Thread-safe."""
 
-    def __init__(self, plan: Planner, timeout: float | None) -> None:
+    def __init__(self, plan: Planner) -> None:
         self._plan = plan
-        self._timeout = timeout
+        self._stamps: dict[Path, object] = {}
         self._lock = threading.Lock()
         self._root: Path | None = None
         self._descriptor: int | None = None
 
-    def make(self, name: str, lease: Lease) -> Path:
-        """Write the folder for a lease's version and strength. It blocks."""
+    def make(self, name: str, lease: Lease, timeout: float | None = DEFAULT_TIMEOUT) -> Path:
+        """Write the folder for a lease's version and strength. It may wait for room."""
         adapter = f"{lease.name}:{lease.version}"
         try:
             layout = lease.layout
@@ -49,7 +50,7 @@ class Folders:
         export = self._plan(layout, adapter)
         weights = lease.path / WEIGHTS_FILE
         if export.derived:
-            weights = lease.derive(export.derived, timeout=self._timeout)
+            weights = lease.derive(export.derived, timeout)
         try:
             folder = self._own_root(lease) / name
         except OSError as error:
@@ -58,12 +59,21 @@ class Folders:
             folder.mkdir()
             _link_or_copy(weights, folder / WEIGHTS_FILE)
             (folder / CONFIG_FILE).write_text(json.dumps(export.config(lease.strength)))
+            self._stamps[folder] = _stamp(folder)
         except OSError as error:
             self.remove(folder)
             raise _unreadable(adapter, error) from error
         return folder
 
+    def is_intact(self, folder: Path) -> bool:
+        """Whether it is as it was made. systemd, for one, empties /dev/shm at a logout."""
+        try:
+            return _stamp(folder) == self._stamps.get(folder)
+        except OSError:
+            return False
+
     def remove(self, folder: Path) -> None:
+        self._stamps.pop(folder, None)
         shutil.rmtree(folder, ignore_errors=True)
 
     def close(self) -> None:
@@ -85,6 +95,12 @@ class Folders:
                 parent = host_dir if os.access(host_dir, os.W_OK) else Path(tempfile.gettempdir())
                 self._root, self._descriptor = _claim(parent)
             return self._root
+
+
+def _stamp(folder: Path) -> object:
+    """What a write to the folder's files changes, through whichever link it comes."""
+    statuses = (os.stat(f"{folder}/{file}") for file in (WEIGHTS_FILE, CONFIG_FILE))
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 def _claim(parent: Path) -> tuple[Path, int]:

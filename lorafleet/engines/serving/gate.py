@@ -52,12 +52,11 @@ class Server(Slots[Handle], Protocol[Handle]):
 
 class Gate(Generic[Handle]):
     def __init__(
-        self, app: App, server: Server[Handle], agent: LeaseSource, socket: str, timeout: float
+        self, app: App, server: Server[Handle], agent: LeaseSource, timeout: float
     ) -> None:
         self._app = app
         self._server = server
         self._agent = agent
-        self._socket = socket
         self.loader = Loader(server, agent, timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +66,7 @@ class Gate(Generic[Handle]):
         try:
             await self._handle(scope, receive, send)
         except LorafleetError as error:
-            status, content = replies.refusal(error, self._socket)
+            status, content = replies.refusal(error)
             if status >= 500:
                 log.warning("lorafleet could not serve a request: %s", error)
             await asgi.send_json(send, status, content)
@@ -90,7 +89,7 @@ class Gate(Generic[Handle]):
             body = _parsed(raw)
             asked = self._server.named(scope, body)
             own = self._server.base_names, self._server.static_names
-            if (selection := choose(asked, body.pop("lora", None), *own)) is None:
+            if (selection := choose(asked, body.get("lora"), *own)) is None:
                 await asgi.forward(self._app, scope, raw, receive, send)
             elif not self._server.has_key(scope):
                 await asgi.send_json(send, 401, {"error": "Unauthorized"})
@@ -101,7 +100,10 @@ class Gate(Generic[Handle]):
     async def _serve(
         self, selection: Selection, body: Body, scope: Scope, receive: Receive, send: Send
     ) -> None:
+        body.pop("lora", None)
         asked = body.get("model") or selection.ref
+        if not isinstance(asked, str):
+            raise InvalidArgumentError("'model' is a name, or is left out")
         async with AsyncExitStack() as stack:
             async with asgi.while_connected(receive) as waiting:
                 lease, handle = await stack.enter_async_context(self.loader.use(selection))

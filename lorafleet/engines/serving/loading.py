@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -14,9 +13,10 @@ from lorafleet.engines.request import read_request
 from lorafleet.engines.serving.export import Export
 from lorafleet.engines.serving.folders import Folders
 from lorafleet.engines.serving.roster import Roster, engine_name
-from lorafleet.errors import InvalidArgumentError, ModelMismatchError, UnavailableError
+from lorafleet.engines.serving.tries import Tries
+from lorafleet.errors import InvalidArgumentError, LorafleetError, ModelMismatchError
 from lorafleet.lease import Lease, Selection
-from lorafleet.manifest import WEIGHTS_FILE, Layout
+from lorafleet.manifest import Layout
 
 log = logging.getLogger(__name__)
 
@@ -63,22 +63,34 @@ class Loader(Generic[Handle]):
         self._slots = slots
         self._agent = agent
         self._timeout = timeout
-        self._folders = Folders(slots.plan, timeout)
+        self._folders = Folders(slots.plan)
         self._roster: Roster[asyncio.Task[tuple[Handle, Path]]] = Roster(slots.capacity)
         self._unloading: dict[str, asyncio.Task[None]] = {}
 
     @asynccontextmanager
     async def use(self, selection: Selection) -> AsyncIterator[tuple[Lease, Handle | None]]:
         """A lease, and its adapter in the engine. At strength 0 there is none."""
-        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
-        async with AsyncExitStack() as stack:
-            try:
-                used = await stack.enter_async_context(self._use(selection, self._timeout))
-            except UnavailableError:  # As when the agent restarts, which a second try waits for.
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise
-                used = await stack.enter_async_context(self._use(selection, left))
-            yield used
+        tries = Tries(self._timeout)
+        while True:
+            async with AsyncExitStack() as held:
+                lease = handle = None
+                try:
+                    lease = await held.enter_async_context(
+                        self._agent.acquire_async(
+                            selection.ref, selection.strength, tries.seconds_left
+                        )
+                    )
+                    if lease.strength != 0:
+                        self._roster.enter(name := engine_name(lease))
+                        held.callback(self._leave, name)
+                        handle = await self._loaded(name, lease, tries.seconds_left)
+                except LorafleetError as error:
+                    if (pause := tries.pause_after(error, was_leased=lease is not None)) is None:
+                        raise
+                else:
+                    yield lease, handle
+                    return
+            await asyncio.sleep(pause)
 
     async def close(self) -> None:
         """Unload everything. No `use` may be under way."""
@@ -91,29 +103,18 @@ class Loader(Generic[Handle]):
         """Remove the folders of an engine that has stopped."""
         self._folders.close()
 
-    @asynccontextmanager
-    async def _use(
-        self, selection: Selection, timeout: float | None
-    ) -> AsyncIterator[tuple[Lease, Handle | None]]:
-        async with self._agent.acquire_async(selection.ref, selection.strength, timeout) as lease:
-            if lease.strength == 0:
-                yield lease, None
-                return
-            name = engine_name(lease)
-            self._roster.enter(name)
-            try:
-                yield lease, await self._loaded(name, lease)
-            finally:
-                self._roster.leave(name)
-                for surplus in self._roster.take_surplus():
-                    self._start_unload(*surplus)
+    def _leave(self, name: str) -> None:
+        self._roster.leave(name)
+        for surplus in self._roster.take_surplus():
+            self._start_unload(*surplus)
 
-    async def _loaded(self, name: str, lease: Lease) -> Handle:
+    async def _loaded(self, name: str, lease: Lease, timeout: float) -> Handle:
         entries = self._roster.entries
-        if name in entries and _has_lost_its_folder(entries[name]):
+        if name in entries and self._is_spoilt(entries[name]):
             self._start_unload(name, entries.pop(name))
         if name not in entries:
-            entries[name] = asyncio.create_task(self._load(name, lease, self._unloading.get(name)))
+            unloading = self._unloading.get(name)
+            entries[name] = asyncio.create_task(self._load(name, lease, timeout, unloading))
         loading = entries[name]
         try:
             if not loading.done():
@@ -127,12 +128,21 @@ class Loader(Generic[Handle]):
                 del entries[name]
         return loading.result()[0]
 
+    def _is_spoilt(self, loading: asyncio.Task[tuple[Handle, Path]]) -> bool:
+        is_loaded = loading.done() and not loading.exception()
+        return is_loaded and not self._folders.is_intact(loading.result()[1])
+
     async def _load(
-        self, name: str, lease: Lease, unloading: asyncio.Task[None] | None
+        self, name: str, lease: Lease, timeout: float, unloading: asyncio.Task[None] | None
     ) -> tuple[Handle, Path]:
         if unloading:  # It has the same folder.
             await asyncio.wait([unloading])
-        folder = await asyncio.to_thread(self._folders.make, name, lease)
+        # Not in the loop's pool: those that wait for room would fill it, and keep out the
+        # very leases that hold that room.
+        thread = ThreadPoolExecutor(1, "lorafleet-folder")
+        making = thread.submit(self._folders.make, name, lease, timeout)
+        thread.shutdown(wait=False)
+        folder = await asyncio.wrap_future(making)
         try:
             return await self._slots.load(name, folder, f"{lease.name}:{lease.version}"), folder
         except Exception:
@@ -152,9 +162,3 @@ class Loader(Generic[Handle]):
         finally:
             if self._unloading.get(name) is asyncio.current_task():
                 del self._unloading[name]
-
-
-def _has_lost_its_folder(loading: asyncio.Task[tuple[Handle, Path]]) -> bool:
-    """As when systemd empties /dev/shm at a logout."""
-    is_loaded = loading.done() and not loading.exception()
-    return is_loaded and not (loading.result()[1] / WEIGHTS_FILE).exists()

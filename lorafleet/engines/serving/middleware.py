@@ -4,7 +4,6 @@ import math
 import os
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, ClassVar
 
 from lorafleet.acquiring import DEFAULT_TIMEOUT
@@ -54,7 +53,7 @@ class GateInstaller(ABC):
         server = self._server(app)
         routes = self.supported.hook(app, "router.middleware_stack")
         agent = installed.enter_context(AgentClient(socket))
-        app.router.middleware_stack = gate = Gate(routes, server, agent, socket, timeout)
+        app.router.middleware_stack = gate = Gate(routes, server, agent, timeout)
         installed.callback(gate.loader.abandon)
 
 
@@ -74,4 +73,4 @@ def read_settings() -> tuple[str, float]:
         raise InvalidArgumentError(
             f"LORAFLEET_ACQUIRE_TIMEOUT is a number of seconds above 0, such as 30; got {text!r}"
         )
-    return str(Path(socket).absolute()), timeout
+    return socket, timeout

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from http import HTTPStatus
+from itertools import islice
 
 from lorafleet import errors
 from lorafleet.engines.serving.asgi import Headers
@@ -20,18 +21,19 @@ _STATUSES = (
     (errors.InvalidArgumentError, HTTPStatus.BAD_REQUEST),
     (errors.PreconditionError, HTTPStatus.BAD_REQUEST),
     (errors.NoRoomError, HTTPStatus.TOO_MANY_REQUESTS),
+    (errors.BusyError, HTTPStatus.TOO_MANY_REQUESTS),
     (errors.UnavailableError, HTTPStatus.SERVICE_UNAVAILABLE),
     (errors.DeadlineError, HTTPStatus.GATEWAY_TIMEOUT),
 )
 
 
-def refusal(error: errors.LorafleetError, socket: str) -> tuple[int, object]:
-    """The status and body for an error, less the path of the agent's socket."""
+def refusal(error: errors.LorafleetError) -> tuple[int, object]:
+    """The status and body for an error."""
     statuses = (status for kind, status in _STATUSES if isinstance(error, kind))
     status = next(statuses, HTTPStatus.INTERNAL_SERVER_ERROR)
     return status.value, {
         "error": {
-            "message": str(error).replace(socket, "its socket"),
+            "message": str(error),
             "type": "invalid_request_error" if status < 500 else "server_error",
             "param": None,
             "code": error.reason.lower(),
@@ -47,19 +49,40 @@ def served_by(lease: Lease) -> Headers:
     ]
 
 
-def renaming(inner_names: Iterable[str], asked: str) -> Callable[[bytes], bytes]:
-    """Puts the name that was asked for in each `model` field that has one of the engine's."""
-    inner = set(inner_names)
-    field = b'"model":' + json.dumps(asked).encode()
+def renaming(inner_names: Collection[str], asked: str) -> Callable[[bytes], bytes]:
+    """Puts the name that was asked for where a reply, or each of its events, has an inner one."""
 
-    def rename(match: re.Match[bytes]) -> bytes:
-        return field if json.loads(match[1]) in inner else match[0]
+    def rename_in(reply: object) -> None:
+        if isinstance(reply, list):
+            for item in reply:
+                rename_in(item)
+        elif isinstance(reply, dict):
+            if str(reply.get("model")) in inner_names:
+                reply["model"] = asked
+            rename_in(reply.get("response") or reply.get("message"))
 
-    return lambda body: _MODEL_FIELD.sub(rename, body)
+    def rename_line(line: bytes) -> bytes:
+        text = line.removeprefix(b"data: ")
+        try:
+            rename_in(reply := json.loads(text))
+        except ValueError:
+            return line
+        return line.removesuffix(text) + json.dumps(reply, separators=(",", ":")).encode()
+
+    def rename(body: bytes) -> bytes:
+        match list(islice(_MODEL_FIELD.finditer(body), 2)):
+            case []:
+                return body
+            # Nearly always, and then a large reply need not be parsed.
+            case [field] if json.loads(field[1]) in inner_names:
+                return body[: field.start(1)] + json.dumps(asked).encode() + body[field.end(1) :]
+        return b"\n".join(map(rename_line, body.split(b"\n")))
+
+    return rename
 
 
-# Generated text cannot match, since its quotes are escaped.
-_MODEL_FIELD = re.compile(rb'(?<!\\)"model": ?("(?:[^"\\]|\\.)*")')
+# Generated text cannot match, since its quotes are escaped. Metadata and a tool's input can.
+_MODEL_FIELD = re.compile(rb'"model": ?("(?:[^"\\]|\\.)*")')
 
 
 def model_cards(

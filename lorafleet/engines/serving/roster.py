@@ -32,10 +32,13 @@ class Roster(Generic[T]):
         if name in self.entries:
             self.entries.move_to_end(name)
 
+    def is_in_use(self, name: str) -> bool:
+        return name in self._users
+
     def take_surplus(self) -> list[tuple[str, T]]:
         """Remove the least recently used of the idle entries, until the rest fit."""
         excess = len(self.entries) - self._capacity
         if excess <= 0:
             return []
-        idle = [name for name in self.entries if name not in self._users]
+        idle = [name for name in self.entries if not self.is_in_use(name)]
         return [(name, self.entries.pop(name)) for name in idle[:excess]]

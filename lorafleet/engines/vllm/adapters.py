@@ -1,8 +1,9 @@
 """Leased `LoRARequest`s, for programs that drive vLLM themselves."""
 
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from lorafleet.engines.request import LoraRequest
 from lorafleet.engines.serving.folders import Folders
 from lorafleet.engines.serving.loading import Loader, single_selection
 from lorafleet.engines.serving.roster import Roster, engine_name
+from lorafleet.engines.serving.tries import Tries
 from lorafleet.engines.vllm.slots import VLLM, AsyncSlots, BlockingSlots, LoRARequest
+from lorafleet.errors import LorafleetError, PreconditionError
 from lorafleet.lease import Lease
 
 
@@ -27,7 +30,7 @@ class Adapters:
         self._slots = BlockingSlots(VLLM.hook(llm, "llm_engine"))
         self._agent = agent
         self._timeout = timeout
-        self._folders = Folders(self._slots.plan, timeout)
+        self._folders = Folders(self._slots.plan)
         self._roster: Roster[LoRARequest] = Roster(self._slots.capacity)
         self._lock = threading.Lock()
 
@@ -37,20 +40,23 @@ class Adapters:
         if (selection := single_selection(request)) is None:
             yield None
             return
-        with self._agent.acquire(selection.ref, selection.strength, self._timeout) as lease:
-            if lease.strength == 0:
-                yield None
-                return
-            name = engine_name(lease)
-            try:
-                with self._lock:
-                    self._roster.enter(name)
-                    loaded = self._loaded(name, lease)
-                yield loaded
-            finally:
-                with self._lock:
-                    self._roster.leave(name)
-                    self._unload(self._roster.take_surplus())
+        tries = Tries(self._timeout)
+        while True:
+            with ExitStack() as held:
+                lease = loaded = None
+                try:
+                    lease = held.enter_context(
+                        self._agent.acquire(selection.ref, selection.strength, tries.seconds_left)
+                    )
+                    if lease.strength != 0:
+                        loaded = self._enter(lease, held, tries.seconds_left)
+                except LorafleetError as error:
+                    if (pause := tries.pause_after(error, was_leased=lease is not None)) is None:
+                        raise
+                else:
+                    yield loaded
+                    return
+            time.sleep(pause)
 
     def close(self) -> None:
         """Unload the adapters, and remove their folders."""
@@ -66,16 +72,33 @@ class Adapters:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _loaded(self, name: str, lease: Lease) -> LoRARequest:
-        entries = self._roster.entries
-        if name not in entries:
-            folder = self._folders.make(name, lease)
-            try:
-                entries[name] = self._slots.load(name, folder, f"{lease.name}:{lease.version}")
-            except BaseException:
-                self._folders.remove(folder)
-                raise
-        return entries[name]
+    def _enter(self, lease: Lease, held: ExitStack, timeout: float) -> LoRARequest:
+        name, entries = engine_name(lease), self._roster.entries
+        adapter = f"{lease.name}:{lease.version}"
+        with self._lock:
+            is_in_use = self._roster.is_in_use(name)
+            self._roster.enter(name)
+            held.callback(self._leave, name)
+            if name in entries and not self._folders.is_intact(Path(entries[name].lora_path)):
+                if is_in_use or self._slots.is_running(entries[name]):
+                    raise PreconditionError(
+                        f"the files of {adapter} were changed or removed while it was in use; "
+                        "ask again once that use has ended"
+                    )
+                self._unload([(name, entries.pop(name))])
+            if name not in entries:
+                folder = self._folders.make(name, lease, timeout)
+                try:
+                    entries[name] = self._slots.load(name, folder, adapter)
+                except BaseException:
+                    self._folders.remove(folder)
+                    raise
+            return entries[name]
+
+    def _leave(self, name: str) -> None:
+        with self._lock:
+            self._roster.leave(name)
+            self._unload(self._roster.take_surplus())
 
     def _unload(self, entries: list[tuple[str, LoRARequest]]) -> None:
         for name, request in entries:

@@ -53,7 +53,13 @@ class VllmServer(AsyncSlots):
         if asgi.route(scope) == "/invocations" and (
             given := asgi.header(scope, _SAGEMAKER_ADAPTER)
         ):
-            model = body["model"] = given.decode("latin-1")
+            named = given.decode("latin-1")
+            if model and model != named and model not in self.base_names:
+                raise InvalidArgumentError(
+                    "SageMaker's adapter header and 'model' name different models; "
+                    "name the same adapter in both, or the base model in 'model'"
+                )
+            model = body["model"] = named
         return model if isinstance(model, str) else None
 
     def check_route(self, route: str, body: Body) -> None:
@@ -61,6 +67,11 @@ class VllmServer(AsyncSlots):
             raise InvalidArgumentError(
                 "an adapter is leased until the response ends, so it cannot serve a "
                 "'background' request; wait for the response, or stream it"
+            )
+        if route.endswith("/render") and body.get("lora"):
+            raise InvalidArgumentError(
+                "a rendered request keeps no 'lora' object, and would be served without it; "
+                "render without one, and add it to the result"
             )
 
     @contextmanager

@@ -1,0 +1,38 @@
+"""Decides whether a request that failed to get its adapter lets go of its lease and tries again."""
+
+import math
+import random
+import time
+
+from lorafleet.errors import LorafleetError, NoRoomError, UnavailableError
+from lorafleet.timeouts import checked_timeout
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+class Tries:
+    """One request's tries, which share its timeout."""
+
+    def __init__(self, timeout: float | None) -> None:
+        timeout = checked_timeout(timeout)
+        self._deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._was_unavailable = False
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def pause_after(self, error: LorafleetError, *, was_leased: bool) -> float | None:
+        """How long to wait before the next try, or None if the error stands."""
+        if isinstance(error, UnavailableError) and not self._was_unavailable:
+            self._was_unavailable = (
+                True  # As when the agent restarts, which a second try waits for.
+            )
+        elif not (isinstance(error, NoRoomError) and was_leased):
+            # Only a lease can be in the way: of the derived file that another one waits for.
+            return None
+        pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        # A try with next to no time would only replace this error with a vaguer one.
+        return random.uniform(pause / 2, pause) if self.seconds_left > 2 * pause else None
