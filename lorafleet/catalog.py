@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from lorafleet.strength import StrengthRange
+from lorafleet.wording import count
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ class Pin:
     def __str__(self) -> str:
         workers = f"worker {self.worker}" if self.worker else "every worker"
         if self.copies:
-            workers = f"{self.copies} worker{'s' * (self.copies != 1)}"
+            workers = count(self.copies, "worker")
         return f"{self.ref} on {workers}" + (f" of pool {self.pool}" if self.pool else "")
 
 

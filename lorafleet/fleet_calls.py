@@ -1,20 +1,14 @@
 """The client's calls on workers and what they hold."""
 
-from lorafleet.catalog import (
-    Pin,
-)
+from lorafleet.catalog import Pin
 from lorafleet.connection import Connection
-from lorafleet.errors import (
-    NotFoundError,
-)
+from lorafleet.errors import NotFoundError
 from lorafleet.explanations import DEFAULT_WAIT, Explanation, Progress
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.refs import parse_ref
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.waiting import OnProgress, check_wait, wait_for
-from lorafleet.wire.catalog import (
-    decode_pin,
-)
+from lorafleet.wire.catalog import decode_pin
 from lorafleet.wire.explanations import decode_explanation, decode_progress
 from lorafleet.wire.fleet import decode_inventory_entry, decode_worker
 

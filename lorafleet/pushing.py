@@ -14,13 +14,13 @@ from lorafleet.storage.guarded import GuardedStorage
 from lorafleet.v1 import registry_pb2 as pb
 
 #: Called with the bytes sent so far, and the bytes in all.
-Progress = Callable[[int, int], None]
+OnSent = Callable[[int, int], None]
 
 
 class Push:
     """gRPC reads the messages on a thread of its own, and would hide what that raises."""
 
-    def __init__(self, header: pb.PushHeader, weights: Reader, progress: Progress | None) -> None:
+    def __init__(self, header: pb.PushHeader, weights: Reader, progress: OnSent | None) -> None:
         #: Why the messages ended early, if they did. The registry refuses such a push.
         self.failure: Exception | None = None
         self._header = header
@@ -44,7 +44,7 @@ class Push:
 def open_push(
     registration: pb.RegisterAdapterRequest,
     path: str | os.PathLike[str],
-    progress: Progress | None,
+    progress: OnSent | None,
 ) -> Iterator[Push]:
     text = os.fspath(path)
     if not text or "://" in text:

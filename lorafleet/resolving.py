@@ -9,6 +9,7 @@ from lorafleet.errors import NotFoundError, RevokedError
 from lorafleet.licensing import Terms
 from lorafleet.refs import Ref
 from lorafleet.strength import StrengthRange
+from lorafleet.wording import some
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +94,7 @@ def unknown_adapter(name: str, known: Iterable[str]) -> NotFoundError:
     elif near := near_names(name, names):
         advice = f"did you mean {' or '.join(near)}?"
     else:
-        names.sort()
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        advice = f"the known names are {', '.join(names[:5])}{more}"
+        advice = f"the known names are {some(sorted(names))}"
     return NotFoundError(f"there is no adapter named {name}; {advice}")
 
 

@@ -14,6 +14,7 @@ from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.planning import AdapterPlan, Step, plan_delete
 from lorafleet.cli.progress import working
 from lorafleet.errors import LorafleetError, NotFoundError
+from lorafleet.wording import count, some
 
 
 def apply(
@@ -51,7 +52,7 @@ def apply(
         if prune and unlisted:
             steps += [plan_delete(client, adapter) for adapter in unlisted.values()]
             if not dry_run and should_ask(yes):
-                question = f"This deletes {output.count(len(unlisted), 'adapter')}. Go on?"
+                question = f"This deletes {count(len(unlisted), 'adapter')}. Go on?"
                 confirm(question, (step.change for step in steps))
         for done, step in enumerate(steps):
             if not dry_run:
@@ -65,8 +66,8 @@ def apply(
         output.print_json({"changes": [step.change for step in steps], "unlisted": kept})
         return
     if kept:
-        output.say(f"kept, although the file lacks them (--prune deletes): {output.some(kept)}")
-    changes = output.count(len(steps), "change")
+        output.say(f"kept, although the file lacks them (--prune deletes): {some(kept)}")
+    changes = count(len(steps), "change")
     output.say(f"{'would make' if dry_run else 'made'} {changes}" if steps else "no changes")
 
 

@@ -12,9 +12,11 @@ from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import Client
 from lorafleet.fleet import InventoryEntry
+from lorafleet.licensing import UNKNOWN
 from lorafleet.refs import parse_ref
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
+from lorafleet.wording import count, some
 
 
 def list_adapters(
@@ -125,8 +127,8 @@ def _confirm_delete(client: Client, name: str, force: bool) -> str:
     if force or not adapter.pins:  # or else the registry refuses
         facts = [f"pinned: {pin}" for pin in adapter.pins]
         if holders := sorted({entry.worker for entry in client.inventory(name=name)}):
-            facts.append(f"held by {output.some(holders)}")
-        versions = output.count(len(client.versions(name)), "version")
+            facts.append(f"held by {some(holders)}")
+        versions = count(len(client.versions(name)), "version")
         confirm(f"Delete {adapter.name} and its {versions}?", facts)
     return adapter.etag
 
@@ -142,7 +144,7 @@ def _adapter_row(adapter: Adapter) -> Sequence[object]:
         latest and _number(latest),
         latest and format_size(latest.size_bytes),
         _strengths(adapter),
-        latest and (latest.license or "unknown"),
+        latest and (latest.license or UNKNOWN),
         latest and latest.base_model,
         len(adapter.pins) or None,
         output.age(adapter.update_time),
@@ -156,7 +158,7 @@ def _version_row(adapter: Adapter, version: Version) -> Sequence[object]:
         output.short_digest(version.digest),
         format_size(version.size_bytes),
         version.rank,
-        version.license or "unknown",
+        version.license or UNKNOWN,
         output.age(version.create_time),
         version.uri,
     )
@@ -170,8 +172,8 @@ def _holder_lines(inventory: Sequence[InventoryEntry]) -> list[str]:
     workers = defaultdict(list)
     for entry in sorted(inventory, key=lambda entry: (-entry.version, entry.state)):
         workers[f"version {entry.version} {entry.state}"].append(entry.worker)
-    return [f"{standing} on {output.some(names)}" for standing, names in workers.items()]
+    return [f"{standing} on {some(names)}" for standing, names in workers.items()]
 
 
 def _pin_line(pin: Pin) -> str:
-    return f"{pin}: {output.some(pin.placed) or 'none placed'}" if pin.copies else str(pin)
+    return f"{pin}: {some(pin.placed) or 'none placed'}" if pin.copies else str(pin)

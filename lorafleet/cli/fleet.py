@@ -10,6 +10,7 @@ from lorafleet.cli import options, output
 from lorafleet.cli.progress import working
 from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.refs import parse_ref
+from lorafleet.wording import some
 
 
 def pin(
@@ -89,6 +90,6 @@ def evict(
 
 def _say_asked(asked: Sequence[str], what: str, why_none: str) -> None:
     if asked:
-        output.say(f"asked {output.some(asked)} to {what}")
+        output.say(f"asked {some(asked)} to {what}")
     else:
         output.warn([f"{why_none}, so none was asked"])

@@ -12,6 +12,7 @@ from lorafleet.cli.progress import working
 from lorafleet.cli.tables import Table, print_fields
 from lorafleet.client import absolute_uri
 from lorafleet.errors import UnusableFileError
+from lorafleet.licensing import UNKNOWN
 from lorafleet.manifest import Layout, ModuleKind, ModuleSpec
 from lorafleet.sizes import format_size
 
@@ -77,7 +78,7 @@ def _print(adapter: "ScannedAdapter") -> None:
             "dtype": ", ".join(_dtypes(layout)),
             "digest": adapter.digest,
             "base model": adapter.base_model or "unknown",
-            "license": adapter.license or "unknown",
+            "license": adapter.license or UNKNOWN,
             "trigger words": ", ".join(adapter.trigger_words),
         }
     )

@@ -11,9 +11,10 @@ from lorafleet.cli import candidates, options, output
 from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.tables import Table
 from lorafleet.licensing import Impact
+from lorafleet.wording import count, some
 
 
-class Verdict(StrEnum):
+class Rule(StrEnum):
     ALLOW = "allow"
     DENY = "deny"
 
@@ -49,7 +50,7 @@ def policy(
     ] = None,
     deny: Annotated[list[str] | None, typer.Option(metavar="ID[,…]", help="Never these.")] = None,
     unknown: Annotated[
-        Verdict | None,
+        Rule | None,
         typer.Option(
             metavar="allow|deny", help="Versions with no licence; an --allow denies them."
         ),
@@ -75,7 +76,7 @@ def policy(
             pool,
             allow=_split(allow),
             deny=_split(deny),
-            allow_unknown=None if unknown is None else unknown is Verdict.ALLOW,
+            allow_unknown=None if unknown is None else unknown is Rule.ALLOW,
         )
         impact = _carry_out(change, dry_run=dry_run, yes=yes)
     _print_impact(impact, f"the policy of pool {pool}", dry_run=dry_run, as_json=as_json)
@@ -102,8 +103,8 @@ def _split(lists: list[str] | None) -> list[str]:
 
 def _carry_out(change: Callable[..., Impact], *, dry_run: bool, yes: bool) -> Impact:
     if not dry_run and should_ask(yes) and (forbidden := change(validate_only=True).forbidden):
-        refs = output.some(sorted({f"{entry.name}:{entry.version}" for entry in forbidden}))
-        workers = output.count(len({entry.worker for entry in forbidden}), "worker")
+        refs = some(sorted({f"{entry.name}:{entry.version}" for entry in forbidden}))
+        workers = count(len({entry.worker for entry in forbidden}), "worker")
         confirm(f"This stops {workers} from serving {refs}. Go on?")
     return change(validate_only=dry_run)
 

@@ -1,6 +1,5 @@
 """The arguments and options that several commands take."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +22,7 @@ def _addresses(listed: str) -> str:
 
 
 def _seconds(seconds: float) -> float:
-    if not (math.isfinite(seconds) and 0 < seconds <= 86400):
+    if not 0 < seconds <= 86400:  # NaN fails this too
         raise typer.BadParameter("give seconds, above 0 and up to 86400")
     return seconds
 

@@ -9,6 +9,7 @@ from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.progress import working
 from lorafleet.cli.tables import Table
 from lorafleet.explanations import DEFAULT_WAIT, Phase
+from lorafleet.wording import count
 
 WorkerName = Annotated[
     str, typer.Argument(help="The worker's name.", autocompletion=candidates.workers)
@@ -66,7 +67,7 @@ def forget(connection: options.Connection, worker: WorkerName, yes: options.Yes 
     with connection.open() as client:
         # The registry refuses any other, so there is nothing to ask.
         if should_ask(yes) and any(w.name == worker and not w.connected for w in client.workers()):
-            held = output.count(len(client.inventory(worker=worker)), "version")
+            held = count(len(client.inventory(worker=worker)), "version")
             confirm(f"Forget {worker}, and the {held} that it last reported?")
         client.forget(worker)
     output.say(f"forgot {worker}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from lorafleet.cli import output
 from lorafleet.explanations import Phase, Progress
 from lorafleet.sizes import format_size
+from lorafleet.wording import some
 
 if TYPE_CHECKING:
     import rich.progress
@@ -35,7 +36,7 @@ class Activity:
         line = progress.summary
         if progress.phase is Phase.UNDER_WAY and progress.obstacles:
             named = [f"{s.worker} ({s.verdict.words})" for s in progress.obstacles]
-            line += f"; not yet: {output.some(named, 3)}"
+            line += f"; not yet: {some(named, 3)}"
         if progress.phase is Phase.DONE:
             self.passed_over = [f"passed over {standing}" for standing in progress.obstacles]
         self.doing(line)

@@ -11,6 +11,7 @@ from lorafleet.cli.confirming import confirm, should_ask
 from lorafleet.cli.progress import working
 from lorafleet.explanations import DEFAULT_WAIT
 from lorafleet.sizes import format_size
+from lorafleet.wording import count
 
 FromFiles = Annotated[str, typer.Option(help="By default, what the files say.")]
 
@@ -93,7 +94,7 @@ def gc(
         asks = not dry_run and should_ask(yes)
         if asks and (garbage := client.collect_garbage(validate_only=True)):
             size = format_size(sum(copy.size_bytes for copy in garbage))
-            confirm(f"Remove {output.count(len(garbage), 'copy')} from the store, {size} in all?")
+            confirm(f"Remove {count(len(garbage), 'copy')} from the store, {size} in all?")
         with working("clearing the store"):
             removed = client.collect_garbage(validate_only=dry_run)
     if as_json:

@@ -4,7 +4,6 @@ import os
 import secrets
 from pathlib import Path
 
-from lorafleet.cli import output
 from lorafleet.cli.findings import Finding, Status, failure, install
 from lorafleet.cli.options import Connection
 from lorafleet.client import absolute_uri
@@ -13,6 +12,7 @@ from lorafleet.errors import AccessDeniedError, DeadlineError, LorafleetError, U
 from lorafleet.sizes import KIB
 from lorafleet.storage import Location, Storage, parse_location
 from lorafleet.storage.guarded import GuardedStorage
+from lorafleet.wording import count, some
 
 _PATIENCE_SECONDS = 6.0
 _SAMPLE_SIZE = 64 * KIB
@@ -37,8 +37,8 @@ def registry(connection: Connection) -> Finding:
         return Finding(Status.WARNING, f"{answers}, but has no workers", fix)
     if silent := [worker.name for worker in workers if not worker.connected]:
         fix = "restart their agents, or remove dead ones with `lorafleet forget WORKER`"
-        return Finding(Status.WARNING, f"{answers}, but does not hear {output.some(silent)}", fix)
-    return Finding(Status.OK, f"{answers}, and hears {output.count(len(workers), 'worker')}")
+        return Finding(Status.WARNING, f"{answers}, but does not hear {some(silent)}", fix)
+    return Finding(Status.OK, f"{answers}, and hears {count(len(workers), 'worker')}")
 
 
 def database(url: str | None) -> Finding:

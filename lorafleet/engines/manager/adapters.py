@@ -7,12 +7,13 @@ from typing import Self
 
 from torch import nn
 
-from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
+from lorafleet.acquiring import LeaseSource
 from lorafleet.engines.manager.placing import PlacedModule, Placer
 from lorafleet.engines.manager.slots import SlotTable
 from lorafleet.errors import InvalidArgumentError, NoRoomError, NotFoundError
 from lorafleet.fit.traits import ModelTraits
 from lorafleet.lease import Lease, Selection
+from lorafleet.timeouts import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,10 +137,10 @@ def _unless_failed(answer: Answer | Exception) -> Answer:
     return answer
 
 
-def _recipe(lease: Lease, is_checked: bool) -> list[DerivedTensor]:
+def _recipe(lease: Lease, can_inspect: bool) -> list[DerivedTensor]:
     """A file without alphas, which FastVideo applies at a scale of 1. Each B holds its scale."""
     layout, ref = lease.layout, f"{lease.name}:{lease.version}"
-    if layout.dialect == "kohya" and not is_checked:
+    if layout.dialect == "kohya" and not can_inspect:
         raise ModelMismatchError(
             f"{ref} has kohya's names, which FastVideo passes over for most models; "
             "register it with diffusers' or ComfyUI's names"

@@ -10,6 +10,7 @@ from lorafleet.offers import Offer
 from lorafleet.refs import parse_ref
 from lorafleet.resolving import near_names
 from lorafleet.strength import StrengthRange
+from lorafleet.wording import some
 
 _NAMES_SHOWN = 20
 
@@ -72,9 +73,7 @@ def _entry(offer: Offer) -> dict[str, Any]:
 
 def _not_served(name: str, offers: Sequence[Offer]) -> NotFoundError:
     names = [offer.name for offer in offers if offer.version is not None]
-    served = ", ".join(names[:_NAMES_SHOWN]) or "none"
-    if len(names) > _NAMES_SHOWN:
-        served += f" and {len(names) - _NAMES_SHOWN:,} more"
+    served = some(names, _NAMES_SHOWN) or "none"
     near = near_names(name, names)
     hint = f"; did you mean {' or '.join(near)}?" if near else ""
     return NotFoundError(f"there is no adapter named {name} here; this server has {served}{hint}")

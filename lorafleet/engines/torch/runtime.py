@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
+from lorafleet.acquiring import LeaseSource
 from lorafleet.engines.request import LoraRequest, read_request
 from lorafleet.engines.torch.fastvideo import FastVideo, is_generator
 from lorafleet.engines.torch.hooked import HookedModel
@@ -23,6 +23,7 @@ from lorafleet.errors import (
 from lorafleet.fit.live import is_pipeline
 from lorafleet.lease import Lease, LeaseStack, Selection
 from lorafleet.refs import check_name, quoted
+from lorafleet.timeouts import DEFAULT_TIMEOUT
 
 Model = TypeVar("Model")
 
