@@ -52,11 +52,12 @@ def shared_memory(
     if not is_configured and not default_root().parent.is_dir():
         return Finding(Status.SKIPPED, "there is no /dev/shm", "give an agent here a --host-dir")
     budget = choose_budget(device_memory, host_memory).host
-    folder = nearest_folder(host_dir or default_root()).resolve()
+    root = host_dir or default_root()
+    folder = nearest_folder(root).resolve()
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         fix = "let the agent's user write there, or choose another --host-dir"
         return Finding(Status.FAILED, f"{folder} is not a folder that this user can write to", fix)
-    if folder.stat().st_uid not in (0, os.getuid()) and folder == (host_dir or default_root()):
+    if folder.stat().st_uid not in (0, os.getuid()) and folder == root.resolve():
         fix = "run the agent as that user, or choose another --host-dir"
         return Finding(Status.FAILED, f"{folder} belongs to another user", fix)
     total, _, free = shutil.disk_usage(folder)

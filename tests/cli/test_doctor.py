@@ -124,6 +124,17 @@ def test_database_and_store_that_are_not_there_are_not_made(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def test_host_dir_of_another_user_fails_however_it_is_spelled(tmp_path, monkeypatch):
+    (theirs := tmp_path / "theirs").mkdir()
+    (tmp_path / "link").symlink_to(theirs)
+    if os.getuid() == 0:
+        os.chown(theirs, 12345, -1)
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    monkeypatch.chdir(tmp_path)
+    for spelling in (theirs, tmp_path / "link", Path("theirs")):
+        assert "another user" in machine_checks.shared_memory(spelling, None, "1MiB").detail
+
+
 def test_streamer_that_cannot_load_is_a_finding(doctor, tmp_path, monkeypatch):
     library = tmp_path / "broken/runai_model_streamer/libstreamer/lib/libstreamer.so"
     library.parent.mkdir(parents=True)
