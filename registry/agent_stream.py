@@ -11,8 +11,8 @@ import grpc
 
 from lorafleet.catalog import Event
 from lorafleet.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
-from lorafleet.fleet import Worker
-from lorafleet.refs import check_fleet_name, has_prefix
+from lorafleet.fleet import InventoryEntry, Report, Worker
+from lorafleet.refs import check_fleet_name, check_name, has_prefix
 from lorafleet.registry import fields
 from lorafleet.registry.access.narrowing import PrefixDigests, narrow_report, resumed_position
 from lorafleet.registry.broadcast import Broadcast
@@ -29,6 +29,7 @@ from lorafleet.wire.updates import decode_position
 log = logging.getLogger(__name__)
 
 HINT_LIFETIME = timedelta(seconds=60)
+MAX_WORKER_ERROR = 8192
 
 
 class AgentStream:
@@ -68,7 +69,7 @@ class AgentStream:
                 worker,
                 hello.instance,
                 hello.resuming,
-                narrow_report(decode_report(hello.report), worker.prefix),
+                _claimed_report(hello.report, worker.prefix),
                 confined=not caller().is_local,
             ) as member:
                 del first, hello  # they hold a whole inventory
@@ -89,12 +90,30 @@ def _claimed_worker(hello: pb.Hello) -> Worker:
     worker, agent = decode_worker(hello.worker), caller()
     check_fleet_name(worker.name, "worker")
     check_fleet_name(worker.pool, "pool")
+    fields.check_line("instance", hello.instance)
+    for field in ("device", "hostname", "engine_url", "base_shapes"):
+        fields.check_line(field, getattr(worker, field))
     if not agent.is_local and worker.pool != agent.pool:
         raise AccessDeniedError(
             f"the token {agent.name} speaks for pool {agent.pool}, not for {worker.pool}; "
             f"start the agent with --pool {agent.pool}, or with another token"
         )
     return replace(worker, prefix=agent.prefix)
+
+
+def _claimed_report(message: pb.Report, prefix: str) -> Report:
+    report = narrow_report(decode_report(message), prefix)
+    return replace(report, changed=tuple(map(_bounded, report.changed)))
+
+
+def _bounded(entry: InventoryEntry) -> InventoryEntry:
+    """All pools share the pages that list it, so one agent's text must not make them too large."""
+    check_name(entry.name)
+    for field in ("digest", "error_reason", "rollout"):
+        fields.check_line(field, getattr(entry, field))
+    if len(entry.error) <= MAX_WORKER_ERROR:
+        return entry
+    return replace(entry, error=entry.error[: MAX_WORKER_ERROR - 1] + "…")
 
 
 class _Subscriber:
@@ -130,7 +149,7 @@ class _Subscriber:
     async def _listen(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
         async for request in requests:
             if request.HasField("report"):
-                member.report(narrow_report(decode_report(request.report), self._prefix))
+                member.report(_claimed_report(request.report, self._prefix))
             elif request.HasField("sync"):
                 await member.stored()
                 await self._feed.refresh()

@@ -68,8 +68,15 @@ class FleetStore:
         return [refusal or now for refusal in refusals]
 
     def workers(
-        self, *, name: str = "", pool: str = "", after: str = "", limit: int | None = None
+        self,
+        *,
+        name: str = "",
+        pool: str = "",
+        prefix: str = "",
+        after: str = "",
+        limit: int | None = None,
     ) -> list[Worker]:
+        """With a `prefix`, the workers that are limited to another are left out."""
         marks = worker_marks.c
         query = sa.select(workers, marks.draining, marks.drained, marks.lost_seen_time)
         query = query.outerjoin(worker_marks).where(workers.c.name > after)
@@ -78,6 +85,8 @@ class FleetStore:
             query = query.where(workers.c.name == name)
         if pool:
             query = query.where(workers.c.pool == pool)
+        if prefix:
+            query = query.where(workers.c.prefix.in_(["", prefix]))
         with self._database.read() as connection:
             return [_worker(row) for row in connection.execute(query)]
 

@@ -65,7 +65,7 @@ class FleetView:
     #: Whole for the adapters in question. Of the others, failures are enough.
     holdings: Holdings
     _permitted: dict[tuple[str, str, str], bool] = field(default_factory=dict, init=False)
-    _misfits: dict[str, dict[str, str]] = field(default_factory=dict, init=False)
+    _misfits: dict[str, dict[tuple[str, str], str]] = field(default_factory=dict, init=False)
 
     def holders(self, version: Version) -> Mapping[str, Holding]:
         return self.holdings.get((version.name, version.number), {})
@@ -86,7 +86,8 @@ class FleetView:
     def misfit_twin(self, worker: Worker, version: Version) -> str | None:
         """A worker whose word that the version does not fit holds for this one too, or is its own.
 
-        Without that, a pin would try each worker of the wrong model in turn.
+        Without that, a pin would try each worker of the wrong model in turn. An agent speaks
+        for its own pool only.
         """
         holders = self.holders(version)
         if holders.get(worker.name, NOTHING).is_misfit:
@@ -96,11 +97,11 @@ class FleetView:
             return None
         if version.ref not in self._misfits:
             self._misfits[version.ref] = {
-                self.workers[name].base_shapes: name
+                (self.workers[name].pool, self.workers[name].base_shapes): name
                 for name, held in holders.items()
                 if held.is_misfit and name in self.workers
             }
-        return self._misfits[version.ref].get(worker.base_shapes)
+        return self._misfits[version.ref].get((worker.pool, worker.base_shapes))
 
     def is_ready(self, worker: str, version: Version) -> bool:
         """Whether the worker says, as of now, that a pin holds the version on its device."""

@@ -22,7 +22,7 @@ def remember(
 ) -> None:
     if submission.request_id:
         answer = {
-            "request_id": submission.request_id,
+            "request_id": _key(submission),
             "fingerprint": _fingerprint(submission),
             "number": outcome.version.number,
             "created": outcome.created,
@@ -35,7 +35,7 @@ def remember(
 def earlier_answer(connection: sa.Connection, submission: Submission) -> Registration | None:
     if not submission.request_id:
         return None
-    answer = connection.execute(_FIND, {"request_id": submission.request_id}).one_or_none()
+    answer = connection.execute(_FIND, {"request_id": _key(submission)}).one_or_none()
     if answer is None:
         return None
     if answer.fingerprint != _fingerprint(submission):
@@ -46,6 +46,12 @@ def earlier_answer(connection: sa.Connection, submission: Submission) -> Registr
         raise NotFoundError(f"this request_id registered {name}, since deleted; use a new one")
     version = entry.servable(Ref(name, number=answer.number))
     return Registration(entry.adapter, version, tuple(answer.warnings), answer.created)
+
+
+def _key(submission: Submission) -> str:
+    """Each prefix has ids of its own, so that one team can neither spend nor detect another's."""
+    prefix = submission.name.lower().rpartition("/")[0]
+    return f"{prefix}/{submission.request_id}"
 
 
 def _fingerprint(submission: Submission) -> str:

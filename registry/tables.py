@@ -200,7 +200,7 @@ tokens = sa.Table(
     "tokens",
     metadata,
     sa.Column("name", _Key, primary_key=True),
-    sa.Column("sha256", sa.Text, nullable=False),  # of the secret
+    sa.Column("sha256", sa.Text, nullable=False),  # of the secret, then of its proof
     sa.Column("role", sa.Text, nullable=False),
     sa.Column("prefix", sa.Text, nullable=False),
     sa.Column("pool", sa.Text, nullable=False),

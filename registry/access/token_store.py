@@ -24,8 +24,21 @@ def new_secret() -> str:
 
 
 def hashed(secret: str) -> str:
-    """A secret is 256 random bits, so it needs no salt and no slow hash."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+    """The secret's SHA-256, then its proof's. With 256 random bits, it needs no salt."""
+    return _sha256(secret) + _sha256(proof_of(secret))
+
+
+def proof_of(secret: str) -> str:
+    """Shows that one has held the secret. Neither it nor the stored hash gives the other away."""
+    return _sha256(f"proof of {secret}")
+
+
+def is_proof(proof: str, stored: str) -> bool:
+    return stored.endswith(_sha256(proof))
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 class TokenStore:
@@ -49,7 +62,7 @@ class TokenStore:
             revision, now = event_log.lock(connection), datetime.now(UTC)
             token = _find(connection, name)
             if token is None or prefix not in ("", token.prefix):
-                raise NotFoundError("there is no token of that name; `token list` shows the names")
+                raise NotFoundError("there is no token of that name; `lorafleet tokens` lists them")
             if token.revoke_time:
                 return token
             connection.execute(sa.update(tokens).filter_by(name=name).values(revoke_time=now))

@@ -43,6 +43,14 @@ def licensing(caller: Caller, value: Licensing) -> Licensing:
     return replace(value, base_licenses={k: v for k, v in bases if without_location(k) == k})
 
 
+def check_base_filter(caller: Caller, base_model: str) -> None:
+    """A match would confirm a guessed location."""
+    if not caller.sees_locations and without_location(base_model) != base_model:
+        raise errors.AccessDeniedError(
+            f"the token {caller.name} sees no locations; filter by a model's id, like owner/model"
+        )
+
+
 def sees_event(caller: Caller, event: Event) -> bool:
     """No event holds a location. One that names no adapter is about the fleet at large."""
     if event.kind in TOKEN_KINDS and caller.role is not Role.ADMIN:

@@ -15,7 +15,7 @@ from lorafleet.errors import AccessDeniedError, NotFoundError, UnauthenticatedEr
 from lorafleet.exposition import CONTENT_TYPE
 from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.access.gatekeeper import Gatekeeper
-from lorafleet.registry.access.token_store import hashed
+from lorafleet.registry.access.token_store import hashed, proof_of
 from lorafleet.registry.dashboard import catalog_pages, fleet_pages, map_page, markup, sessions
 from lorafleet.registry.dashboard.renderer import Renderer, View
 from lorafleet.registry.dashboard.visits import Visit
@@ -91,7 +91,7 @@ async def _sign_in(site: Site, request: web.Request) -> web.Response:
     if not caller.is_local:
         response.set_cookie(
             _cookie_name(request),
-            sessions.issue(hashed(token), caller.name, time.time()),
+            sessions.issue(hashed(token), proof_of(token), caller.name, time.time()),
             max_age=sessions.LIFETIME_SECONDS,
             httponly=True,
             samesite="Lax",

@@ -1,30 +1,33 @@
 """The cookie of a browser that has signed in. No I/O.
 
 Browsers send a cookie to every port of its host, so it is not the token: it is a note, signed with
-the token's hash, that only the dashboard accepts. Any replica can check it.
+the token's hash, that only the dashboard accepts. Any replica can check it. The note holds the
+token's proof, since whoever has a copy of the database could sign one too.
 """
 
 import hmac
 from collections.abc import Mapping
 
+from lorafleet.registry.access.token_store import is_proof
 from lorafleet.tokens import Token
 
 LIFETIME_SECONDS = 12 * 3600
 
 
-def issue(key: str, name: str, now: float) -> str:
-    """`key` is the hash of the token that has this name."""
-    note = f"{name.encode().hex()}.{int(now) + LIFETIME_SECONDS}"
+def issue(key: str, proof: str, name: str, now: float) -> str:
+    """`key` and `proof` are the hash and the proof of the token that has this name."""
+    note = f"{name.encode().hex()}.{int(now) + LIFETIME_SECONDS}.{proof}"
     return f"{note}.{_signature(key, note)}"
 
 
 def key_of(cookie: str, tokens: Mapping[str, Token], now: float) -> str | None:
     """The hash of the token that signed a cookie, unless the cookie is forged or too old."""
     note, _, signature = cookie.rpartition(".")
-    name, _, expiry = note.partition(".")
+    name, _, claims = note.partition(".")
+    expiry, _, proof = claims.partition(".")
     key = next((key for key, token in tokens.items() if token.name.encode().hex() == name), None)
     if key and cookie.isascii() and hmac.compare_digest(signature, _signature(key, note)):
-        return key if now < int(expiry) else None
+        return key if is_proof(proof, key) and now < int(expiry) else None
     return None
 
 

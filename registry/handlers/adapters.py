@@ -25,6 +25,7 @@ class AdapterHandlers(Handlers):
         self, request: pb.ListAdaptersRequest, context: Context
     ) -> pb.ListAdaptersResponse:
         wanted = request_fields.adapter_filter(request)
+        views.check_base_filter(caller(), request.base_model.strip())
         query = ["adapters", wanted.facets, wanted.text]
         page = Page(request.page_size, request.page_token, query, start=("",))
         found, horizon = await to_thread(self.own_catalog.adapters, wanted, *page.after, page.limit)

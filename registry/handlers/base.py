@@ -56,9 +56,13 @@ class Handlers:
         holdings = views.holdings(caller(), await to_thread(self.placements.holdings, names))
         return FleetView(catalog, licensing, workers, holdings)
 
-    async def workers(self, *, name: str = "", pool: str = "") -> list[Worker]:
-        found = await to_thread(self.fleet.workers, name=name, pool=pool)
-        return [worker for worker in found if views.sees_worker(caller(), worker.prefix)]
+    async def workers(
+        self, *, name: str = "", pool: str = "", after: str = "", limit: int | None = None
+    ) -> list[Worker]:
+        prefix = caller().prefix
+        return await to_thread(
+            self.fleet.workers, name=name, pool=pool, prefix=prefix, after=after, limit=limit
+        )
 
     async def catch_up(self) -> None:
         """Call between a commit and its reply, so that every replica's next read sees it."""

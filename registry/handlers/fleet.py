@@ -91,12 +91,9 @@ class FleetHandlers(Handlers):
     ) -> pb.ListWorkersResponse:
         fields.check_target("", request.pool)
         page = Page(request.page_size, request.page_token, ["workers", request.pool], start=("",))
-        found = await to_thread(
-            self.fleet.workers, pool=request.pool, after=page.after[0], limit=page.limit
-        )
+        found = await self.workers(pool=request.pool, after=page.after[0], limit=page.limit)
         found, token = page.cut(found, lambda worker: (worker.name,))
-        shown = (encode_worker(w) for w in found if views.sees_worker(caller(), w.prefix))
-        return pb.ListWorkersResponse(workers=shown, next_page_token=token)
+        return pb.ListWorkersResponse(workers=map(encode_worker, found), next_page_token=token)
 
     @unary
     async def ListInventory(
