@@ -10,8 +10,7 @@ from copy import copy
 from lorafleet.errors import InvalidArgumentError, LorafleetError
 from lorafleet.lease import Lease, LeaseStack, Selection
 from lorafleet.offers import Offer
-from lorafleet.timeouts import DEFAULT_TIMEOUT as DEFAULT_TIMEOUT
-from lorafleet.timeouts import checked_timeout
+from lorafleet.timeouts import DEFAULT_TIMEOUT, checked_timeout
 
 #: What a stack may be made of: refs, (ref, strength) pairs and selections.
 Stack = Iterable[str | tuple[str, float | None] | Selection]

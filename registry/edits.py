@@ -13,6 +13,7 @@ from lorafleet.registry.fields import without_location
 from lorafleet.registry.placement import Placement
 from lorafleet.resolving import CatalogEntry
 from lorafleet.strength import plain
+from lorafleet.wording import some
 
 HINT_KINDS = {f"hint.{action}": action for action in HintAction}
 ROLLED_BACK = "alias.rolled_back"
@@ -245,5 +246,4 @@ def _target(pin: Pin) -> dict[str, str]:
 
 
 def _listed(pins: Sequence[Pin]) -> str:
-    more = f", and {len(pins) - 5} more" if len(pins) > 5 else ""
-    return ", ".join(map(str, pins[:5])) + more
+    return some([str(pin) for pin in pins])

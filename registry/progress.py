@@ -14,6 +14,7 @@ from lorafleet.registry.fleet_view import NOTHING, FleetView, Order, orders
 from lorafleet.registry.pin_room import PinRoom
 from lorafleet.registry.placement import Placement, place
 from lorafleet.resolving import CatalogEntry, revoked
+from lorafleet.wording import count
 
 _MOST_OBSTACLES = 100
 _MOST_WARNINGS = 5
@@ -59,9 +60,9 @@ def of_pin(view: FleetView, room: PinRoom, order: Order) -> Progress:
         (passed_over if is_excused else unready).append(found)
     if not ready and not unready:
         summary = "no worker that can serve it matches the pin"
-        return Progress(Phase.STUCK, summary, _some(passed_over))
+        return Progress(Phase.STUCK, summary, _foremost(passed_over))
     summary = f"{version.ref} is resident on {ready} of {ready + len(unready)} workers"
-    return Progress(_phase(view, unready), summary, _some(unready + passed_over))
+    return Progress(_phase(view, unready), summary, _foremost(unready + passed_over))
 
 
 def shortfall(view: FleetView, name: str, pin: Pin) -> list[str]:
@@ -93,13 +94,12 @@ def of_drain(view: FleetView, worker: Worker) -> Progress:
         phase = Phase.DONE if worker.drained else Phase.UNDER_WAY  # routers have yet to hear
         return Progress(phase, f"{worker.name} keeps no placed copy")
     is_stuck = all(progress.phase is Phase.STUCK for progress in each)
-    count = f"{len(each)} cop{'y' if len(each) == 1 else 'ies'}"
     what = "no other worker can take" if is_stuck else "others are yet to take"
     obstacles = (found for p in each for found in p.obstacles if found.worker != worker.name)
     return Progress(
         Phase.STUCK if is_stuck else Phase.UNDER_WAY,
-        f"{worker.name} still keeps {count}, which {what}",
-        _some(obstacles),
+        f"{worker.name} still keeps {count(len(each), 'copy')}, which {what}",
+        _foremost(obstacles),
     )
 
 
@@ -141,7 +141,7 @@ def of_rollout(view: FleetView, entry: CatalogEntry, rollout: Rollout) -> Progre
     summary = f"no worker holds {old.ref}"
     if total := ready + len(unready):
         summary = f"{new.ref} is resident on {ready} of the {total} workers that hold {old.ref}"
-    return Progress(_phase(view, unready), summary, _some(unready + passed_over))
+    return Progress(_phase(view, unready), summary, _foremost(unready + passed_over))
 
 
 def _of_copies(view: FleetView, room: PinRoom, planned: Placement) -> Progress:
@@ -155,11 +155,11 @@ def _of_copies(view: FleetView, room: PinRoom, planned: Placement) -> Progress:
     summary = f"{version.ref} is resident on {ready} of {pin.copies} workers"
     phase = Phase.UNDER_WAY if planned.is_change and unready else _phase(view, unready)
     if len(planned.counted) == pin.copies:
-        return Progress(phase, summary, _some(unready))
+        return Progress(phase, summary, _foremost(unready))
     return Progress(
         Phase.UNDER_WAY if phase is Phase.UNDER_WAY else Phase.STUCK,
         f"{summary}; {_too_few(view, planned)}",
-        _some(unready + list(islice(_passed_over(view, room, planned), _MOST_OBSTACLES))),
+        _foremost(unready + list(islice(_passed_over(view, room, planned), _MOST_OBSTACLES))),
     )
 
 
@@ -170,7 +170,7 @@ def _too_few(view: FleetView, planned: Placement) -> str:
     if known >= pin.copies:
         return said
     where = f"pool {pin.pool}" if pin.pool else "the fleet"
-    return f"{said}, and {where} has {known} worker{'' if known == 1 else 's'}"
+    return f"{said}, and {where} has {count(known, 'worker')}"
 
 
 def _passed_over(view: FleetView, room: PinRoom, planned: Placement) -> Iterator[Standing]:
@@ -197,6 +197,6 @@ def _phase(view: FleetView, unready: list[Standing]) -> Phase:
     return Phase.UNDER_WAY if is_coming or may_return else Phase.STUCK
 
 
-def _some(obstacles: Iterable[Standing]) -> tuple[Standing, ...]:
+def _foremost(obstacles: Iterable[Standing]) -> tuple[Standing, ...]:
     """Failures come first, so that the many loads of a large fleet do not hide them."""
     return tuple(sorted(obstacles, key=lambda found: found.verdict in _COMING)[:_MOST_OBSTACLES])

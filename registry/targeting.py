@@ -10,6 +10,7 @@ from lorafleet.licensing import Licensing
 from lorafleet.refs import has_prefix
 from lorafleet.registry.pin_room import budget
 from lorafleet.sizes import format_size
+from lorafleet.wording import some
 
 
 def check_room(version: Version, pin: Pin, workers: Sequence[Worker]) -> None:
@@ -27,10 +28,9 @@ def pin_warnings(version: Version, workers: Sequence[Worker]) -> list[str]:
     if not any(worker.connected for worker in workers):
         warnings.append("no connected worker matches this pin; it takes effect when one does")
     if small := [worker.name for worker in workers if not _could_hold(worker, version)]:
-        more = f" and {len(small) - 5} more" if len(small) > 5 else ""
         warnings.append(
             f"{version.ref} takes {format_size(version.device_bytes)}, "
-            f"which is more than the budget of {', '.join(small[:5])}{more}"
+            f"which is more than the budget of {some(small)}"
         )
     return warnings
 

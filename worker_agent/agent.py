@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource, Request
+from lorafleet.acquiring import LeaseSource, Request
 from lorafleet.credentials import Credentials
 from lorafleet.errors import (
     InvalidArgumentError,
@@ -27,7 +27,7 @@ from lorafleet.lease import Lease, Selection
 from lorafleet.offers import Offer
 from lorafleet.refs import check_fleet_name
 from lorafleet.sizes import parse_size
-from lorafleet.timeouts import checked_timeout
+from lorafleet.timeouts import DEFAULT_TIMEOUT, checked_timeout
 from lorafleet.wire.channels import registry_addresses
 from lorafleet.worker_agent import streamer
 from lorafleet.worker_agent.audience import Audience
@@ -179,7 +179,8 @@ class Agent(LeaseSource):
 
         Changes arrive by themselves within moments. This is for a script that must not race them.
         """
-        self._dispatcher.sync(timeout)
+        self._check_not_forked()
+        self._dispatcher.sync(checked_timeout(timeout))
 
     @property
     def staleness(self) -> float:

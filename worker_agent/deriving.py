@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 
 from lorafleet.derived import Blueprint, DerivedTensor
-from lorafleet.errors import IntegrityError, NoRoomError, UnusableFileError
+from lorafleet.errors import IntegrityError, UnusableFileError
 from lorafleet.refs import quoted
 from lorafleet.weights import DTYPES, map_weights
 from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.fetching import HostCopy
-from lorafleet.worker_agent.host_tier import seal
+from lorafleet.worker_agent.host_tier import seal, unwritable
 
 
 def write_derived(host: HostCopy, blueprint: Blueprint, path: Path, audience: Audience) -> None:
@@ -31,9 +31,7 @@ def write_derived(host: HostCopy, blueprint: Blueprint, path: Path, audience: Au
     except FileNotFoundError:
         raise _changed() from None
     except OSError as error:
-        raise NoRoomError(
-            f"cannot write to the host tier ({error.strerror}); check the agent's --host-dir"
-        ) from None
+        raise unwritable(error) from None
 
 
 def _derive(

@@ -13,7 +13,7 @@ from itertools import starmap
 from pathlib import Path
 
 from lorafleet.catalog import Version
-from lorafleet.errors import LorafleetError, NoRoomError, UnavailableError, UnusableFileError
+from lorafleet.errors import LorafleetError, UnavailableError, UnusableFileError
 from lorafleet.fit import BaseModel
 from lorafleet.hashing import chunks_match
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, Chunks, Layout, Manifest
@@ -21,7 +21,7 @@ from lorafleet.scan import scan
 from lorafleet.storage import Storage, parse_location
 from lorafleet.worker_agent.devices import Device, Staged
 from lorafleet.worker_agent.downloading import Downloader, Spare
-from lorafleet.worker_agent.host_tier import HostTier, is_sealed
+from lorafleet.worker_agent.host_tier import HostTier, is_sealed, unwritable
 from lorafleet.worker_agent.storage_errors import overwritten, without_location
 from lorafleet.worker_agent.tally import Tally
 
@@ -104,9 +104,7 @@ class Fetcher:
         except FileNotFoundError:
             raise UnavailableError("something removed its file from the host tier") from None
         except OSError as error:
-            raise NoRoomError(
-                f"cannot write to the host tier ({error.strerror}); check the agent's --host-dir"
-            ) from None
+            raise unwritable(error) from None
         finally:
             self._drop_spare(attempt)
 

@@ -10,7 +10,6 @@ A file is freed when its last link and mapping go. Its pages are never reused.
 """
 
 import errno
-import fcntl
 import logging
 import os
 import secrets
@@ -23,6 +22,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lorafleet.errors import NoRoomError, PreconditionError
+from lorafleet.file_locks import try_lock
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
 from lorafleet.sizes import format_size
 from lorafleet.worker_agent.audience import Audience
@@ -54,6 +54,12 @@ def is_sealed(path: str, size: int) -> bool:
     return status.st_mtime_ns == _SEALED_NS and status.st_size == size
 
 
+def unwritable(error: OSError) -> NoRoomError:
+    return NoRoomError(
+        f"cannot write to the host tier ({error.strerror}); check the agent's --host-dir"
+    )
+
+
 class HostTier:
     def __init__(self, root: Path, worker: str, budget: int, audience: Audience) -> None:
         """Take over what an earlier run of this worker left behind."""
@@ -66,7 +72,7 @@ class HostTier:
             self._check_size(budget)
             with _locked(self.root):  # no peer may see our folder before it is locked
                 self._take_over(worker)
-                self._own_lock = _try_lock(self.folder)
+                self._own_lock = try_lock(self.folder)
             self._remove_stopped(stopped_before=time.time() - _KEEP_STOPPED_SECONDS)
         except OSError as error:
             raise PreconditionError(
@@ -89,7 +95,7 @@ class HostTier:
             with _locked(self.root):
                 if not self.folder.is_dir():
                     self.audience.create_folders(self.folder)
-                    stale, self._own_lock = self._own_lock, _try_lock(self.folder)
+                    stale, self._own_lock = self._own_lock, try_lock(self.folder)
                     if stale is not None:
                         os.close(stale)
 
@@ -152,7 +158,7 @@ class HostTier:
     def download_lock(self, digest: str) -> Iterator[bool]:
         """Try to become the one agent of this machine that downloads a digest."""
         path = self.root / f"{_hex(digest)}.lock"
-        descriptor = _try_lock(path, os.O_CREAT)
+        descriptor = try_lock(path, os.O_CREAT)
         try:
             yield descriptor is not None
         finally:
@@ -214,7 +220,7 @@ class HostTier:
         found = ((folder.lstat(), folder) for folder in self.root.glob(_AGENT_FOLDERS))
         for status, folder in sorted(found, key=lambda pair: -pair[0].st_mtime):
             is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
-            if is_ours and (descriptor := _try_lock(folder)) is not None:
+            if is_ours and (descriptor := try_lock(folder)) is not None:
                 os.close(descriptor)
                 yield folder
 
@@ -223,21 +229,10 @@ class HostTier:
             path.unlink(missing_ok=True)
 
 
-def _try_lock(path: Path, flags: int = 0) -> int | None:
-    """A descriptor that holds the lock on a path, which the kernel frees if we are killed."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | flags, 0o600)
-    with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), path.stat()):  # its holder may have removed it
-            return descriptor
-    os.close(descriptor)
-    return None
-
-
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     deadline = time.monotonic() + _LOCK_SECONDS
-    while (descriptor := _try_lock(folder)) is None:
+    while (descriptor := try_lock(folder)) is None:
         if time.monotonic() > deadline:
             raise OSError(errno.EBUSY, "a frozen agent of this machine holds its lock")
         time.sleep(0.005)

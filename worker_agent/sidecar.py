@@ -1,6 +1,5 @@
 """Serves the agent's leases to other processes on a Unix socket."""
 
-import fcntl
 import logging
 import os
 import tempfile
@@ -13,6 +12,7 @@ from typing import Any, cast
 import grpc
 
 from lorafleet.errors import InvalidArgumentError, PreconditionError
+from lorafleet.file_locks import try_lock
 from lorafleet.sizes import MIB
 from lorafleet.v1 import sidecar_pb2 as pb
 from lorafleet.v1.sidecar_pb2_grpc import add_SidecarServicer_to_server
@@ -115,12 +115,9 @@ def _claim_path(path: Path, audience: Audience) -> int:
     if os.path.lexists(path) and not path.is_socket():
         raise InvalidArgumentError(f"{path} exists and is not a socket; choose another --socket")
     audience.create_folders(path.absolute().parent)
-    descriptor = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
+    descriptor = try_lock(Path(f"{path}.lock"), os.O_CREAT)
+    if descriptor is None:
         raise PreconditionError(
             f"another agent is serving on {path}; stop it, or choose another --socket"
-        ) from None
+        )
     return descriptor

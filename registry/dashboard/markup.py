@@ -11,6 +11,7 @@ from lorafleet.errors import InvalidArgumentError
 from lorafleet.registry.fields import check_source_url, without_location
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
+from lorafleet.wording import count
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -48,7 +49,7 @@ _TEMPLATES.filters |= {
     "search_link": lambda term: f"/adapters?{urlencode({'q': shlex.quote(term)})}",
     "age": _age,
     "grouped": "{:,}".format,
-    "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
+    "counted": count,
     "percent": lambda part, whole: f"{100 * part / (whole or 1):.2f}",
     "plain": plain,
     "size": format_size,

@@ -67,6 +67,13 @@ def test_strength_is_checked_against_the_range(connect, publish):
             source.acquire("a", strength=strength)
 
 
+def test_sync_takes_the_timeouts_that_acquire_takes(agent):
+    agent.sync(timeout=math.inf)
+    for timeout in (-1, math.nan, "5"):
+        with pytest.raises(InvalidArgumentError, match="a timeout is a number of seconds"):
+            agent.sync(timeout)
+
+
 def test_unknown_ref_gets_the_nearest_names_and_never_another_version(connect, publish):
     for name in ("sql-helper", "poet"):
         publish(name)

@@ -5,7 +5,6 @@ exits if the folder has gone. So each holds a hard link of its own to the weight
 """
 
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from lorafleet.engines.serving.export import Export
 from lorafleet.errors import NoRoomError, PreconditionError, UnavailableError
+from lorafleet.file_locks import try_lock
 from lorafleet.lease import Lease
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE, Layout
 from lorafleet.timeouts import DEFAULT_TIMEOUT
@@ -117,12 +117,8 @@ def _claim(parent: Path) -> tuple[Path, int]:
 
 
 def _hold(folder: Path) -> int:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise
+    if (descriptor := try_lock(folder, os.O_DIRECTORY)) is None:
+        raise OSError(errno.EBUSY, "another engine holds its lock")
     return descriptor
 
 

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
-from lorafleet.acquiring import DEFAULT_TIMEOUT
 from lorafleet.agent_client import AgentClient
 from lorafleet.engines.compatibility import Supported
 from lorafleet.engines.serving.asgi import App, Message, Receive, Scope, Send
 from lorafleet.engines.serving.gate import Gate, Server
 from lorafleet.errors import InvalidArgumentError, LorafleetError, PreconditionError
+from lorafleet.timeouts import DEFAULT_TIMEOUT
 
 
 class GateInstaller(ABC):

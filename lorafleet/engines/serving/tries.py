@@ -27,9 +27,8 @@ class Tries:
     def pause_after(self, error: LorafleetError, *, was_leased: bool) -> float | None:
         """How long to wait before the next try, or None if the error stands."""
         if isinstance(error, UnavailableError) and not self._was_unavailable:
-            self._was_unavailable = (
-                True  # As when the agent restarts, which a second try waits for.
-            )
+            # As when the agent restarts, which a second try waits for.
+            self._was_unavailable = True
         elif not (isinstance(error, NoRoomError) and was_leased):
             # Only a lease can be in the way: of the derived file that another one waits for.
             return None

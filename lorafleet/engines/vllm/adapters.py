@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from lorafleet.acquiring import DEFAULT_TIMEOUT, LeaseSource
+from lorafleet.acquiring import LeaseSource
 from lorafleet.engines.request import LoraRequest
 from lorafleet.engines.serving.folders import Folders
 from lorafleet.engines.serving.loading import Loader, single_selection
@@ -16,6 +16,7 @@ from lorafleet.engines.serving.tries import Tries
 from lorafleet.engines.vllm.slots import VLLM, AsyncSlots, BlockingSlots, LoRARequest
 from lorafleet.errors import LorafleetError, PreconditionError
 from lorafleet.lease import Lease
+from lorafleet.timeouts import DEFAULT_TIMEOUT
 
 
 class Adapters:
