@@ -119,7 +119,10 @@ def _print_growth(what: str, sizes: tuple[int, int], few: Growth, many: Growth) 
         missed = most is not None and large > small * most
         held &= not missed
         cells = [label, *(f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in (small, large))]
-        cells += [f"{large / small:.1f}" if small else "", f"{most or ''}" + " **missed**" * missed]
+        cells += [
+            f"{large / small:.1f}" if small else "",
+            f"{most or ''}" + (" **missed**" if missed else ""),
+        ]
         print(f"| {' | '.join(cells)} |", flush=True)
     return held
 
