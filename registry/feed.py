@@ -24,7 +24,8 @@ REMEMBERED_EVENTS = 10_000
 
 #: A copy this young answers reads, and a write is acknowledged only this long after its commit.
 #: So a read on any replica sees every acknowledged write, whatever the replicas' clocks say.
-FRESH_SECONDS = 0.002
+#: Halving it has every second resolve of a busy caller wait for a query.
+FRESH_SECONDS = 0.004
 #: How long a read waits for the database before it makes do with the copy.
 _PATIENCE_SECONDS = 2.0
 

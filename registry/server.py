@@ -32,7 +32,7 @@ from lorafleet.registry.dashboard.renderer import Renderer
 from lorafleet.registry.dashboard.routes import Site
 from lorafleet.registry.dashboard.server import serving_http
 from lorafleet.registry.database import POOL_SIZE, Database, driver_message
-from lorafleet.registry.draining import CallsUnderWay
+from lorafleet.registry.shutdown import CallsUnderWay
 from lorafleet.registry.event_store import EventStore
 from lorafleet.registry.feed import Feed
 from lorafleet.registry.fleet_store import FleetStore

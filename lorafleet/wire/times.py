@@ -1,8 +1,10 @@
 """Times as protobuf timestamps, and back."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from google.protobuf.timestamp_pb2 import Timestamp
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def encode_time(time: datetime) -> Timestamp:
@@ -12,4 +14,5 @@ def encode_time(time: datetime) -> Timestamp:
 
 
 def decode_time(message: Timestamp) -> datetime:
-    return message.ToDatetime(UTC)
+    # `ToDatetime` takes several times as long, and each version in an update has a time.
+    return _EPOCH + timedelta(0, message.seconds, message.nanos // 1000)

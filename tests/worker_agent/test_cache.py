@@ -177,7 +177,10 @@ def test_prepared_pages_are_new_and_count_in_the_budget(start_agent, client, pub
     agent = start_agent(device_memory=slots(2, sizes[1]), host_memory=budget)
     kept = []
     for n, version in enumerate(sizes):
-        spare = wait_until(lambda: list(host_dir.glob("*/incoming-*")))[0].stat() if n > 1 else None
+        spare = None
+        if n > 1:
+            wait_until(lambda: agent._dispatcher.cache._spares._spare)  # its file is there sooner
+            spare = next(host_dir.glob("*/incoming-*")).stat()
         with agent.acquire(version.name) as lease:
             assert_serves(lease, version, version.uri)
             tensor = lease.modules["layers.0.proj"].a
