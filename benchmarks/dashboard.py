@@ -20,7 +20,7 @@ from benchmarks.measuring import timed
 from benchmarks.registries import entry, fill, name_of
 from lorafleet import Client
 from lorafleet.registry.dashboard.renderer import FRESH_SECONDS
-from lorafleet.registry.database import Database
+from lorafleet.registry.db.database import Database
 from lorafleet.sizes import GIB
 from tests.dashboard import scenes
 from tests.support import services

@@ -14,15 +14,17 @@ import sqlalchemy as sa
 
 from lorafleet.catalog import Adapter, Pin, Version
 from lorafleet.fleet import Report, Worker
-from lorafleet.registry import catalog_rows, edits, placement, schema, tables
-from lorafleet.registry.catalog_store import CatalogStore
-from lorafleet.registry.database import Database
-from lorafleet.registry.event_store import EventStore
-from lorafleet.registry.feed import Feed
-from lorafleet.registry.fleet_store import CheckIn, FleetStore
-from lorafleet.registry.fleet_view import FleetView
-from lorafleet.registry.placement_store import PlacementStore
-from lorafleet.registry.planner import Planner
+from lorafleet.registry.catalog import catalog_rows, edits
+from lorafleet.registry.catalog.catalog_store import CatalogStore
+from lorafleet.registry.db import schema, tables
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events.event_store import EventStore
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.fleet import placement
+from lorafleet.registry.fleet.fleet_store import CheckIn, FleetStore
+from lorafleet.registry.fleet.fleet_view import FleetView
+from lorafleet.registry.fleet.placement_store import PlacementStore
+from lorafleet.registry.fleet.planner import Planner
 from lorafleet.resolving import CatalogEntry
 from lorafleet.sizes import GIB, MIB
 from tests.support import services

@@ -15,8 +15,9 @@ import sqlalchemy as sa
 from safetensors.numpy import save_file
 
 from lorafleet.catalog import Adapter, Version
-from lorafleet.registry import filters, schema, tables
-from lorafleet.registry.database import Database
+from lorafleet.registry.catalog import filters
+from lorafleet.registry.db import schema, tables
+from lorafleet.registry.db.database import Database
 from lorafleet.resolving import CatalogEntry
 
 

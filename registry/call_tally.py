@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from lorafleet.registry.calls import Context
+from lorafleet.registry.handlers.calls import Context
 from lorafleet.tallies import Counts, Durations
 
 

@@ -8,8 +8,8 @@ from lorafleet.errors import LorafleetError
 from lorafleet.exposition import Page
 from lorafleet.fleet import Worker
 from lorafleet.registry.call_tally import CallTally
-from lorafleet.registry.feed import Feed
-from lorafleet.registry.fleet_store import FleetStore
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.fleet.fleet_store import FleetStore
 from lorafleet.resolving import CatalogEntry
 
 #: Well inside Prometheus's default timeout: a scrape matters most when the database hangs.

@@ -18,36 +18,36 @@ from grpc_reflection.v1alpha import reflection
 
 from lorafleet.errors import PreconditionError
 from lorafleet.fleet import DEFAULT_GRACE_SECONDS
-from lorafleet.registry import schema
 from lorafleet.registry.access.admission import Admission
 from lorafleet.registry.access.gatekeeper import Gatekeeper
 from lorafleet.registry.access.protection import Protection
 from lorafleet.registry.access.token_service import Tokens
 from lorafleet.registry.access.token_store import TokenStore
-from lorafleet.registry.agent_stream import AgentStream
 from lorafleet.registry.call_tally import CallTally
-from lorafleet.registry.catalog_store import CatalogStore
-from lorafleet.registry.content_store import ContentStore
+from lorafleet.registry.catalog.catalog_store import CatalogStore
+from lorafleet.registry.catalog.license_store import LicenseStore
 from lorafleet.registry.dashboard.renderer import Renderer
 from lorafleet.registry.dashboard.routes import Site
 from lorafleet.registry.dashboard.server import serving_http
-from lorafleet.registry.database import POOL_SIZE, Database, driver_message
-from lorafleet.registry.shutdown import CallsUnderWay
-from lorafleet.registry.event_store import EventStore
-from lorafleet.registry.feed import Feed
-from lorafleet.registry.fleet_store import FleetStore
-from lorafleet.registry.following import follow_log
-from lorafleet.registry.license_store import LicenseStore
+from lorafleet.registry.db import schema
+from lorafleet.registry.db.database import POOL_SIZE, Database, driver_message
+from lorafleet.registry.events.event_store import EventStore
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.events.following import follow_log
+from lorafleet.registry.fleet.fleet_store import FleetStore
+from lorafleet.registry.fleet.placement_store import PlacementStore
+from lorafleet.registry.fleet.planner import keep_placed
+from lorafleet.registry.fleet.roster import Roster
+from lorafleet.registry.fleet.routing_store import RoutingStore
+from lorafleet.registry.fleet.routing_view import RoutingView
+from lorafleet.registry.handlers.agent_stream import AgentStream
+from lorafleet.registry.handlers.routing_stream import Routing
+from lorafleet.registry.handlers.service import AdapterRegistry
+from lorafleet.registry.intake.content_store import ContentStore
+from lorafleet.registry.intake.registrar import Registrar
+from lorafleet.registry.intake.sources import SourceRules
 from lorafleet.registry.metrics import Metrics
-from lorafleet.registry.placement_store import PlacementStore
-from lorafleet.registry.planner import keep_placed
-from lorafleet.registry.registrar import Registrar
-from lorafleet.registry.roster import Roster
-from lorafleet.registry.routing_store import RoutingStore
-from lorafleet.registry.routing_stream import Routing
-from lorafleet.registry.routing_view import RoutingView
-from lorafleet.registry.service import AdapterRegistry
-from lorafleet.registry.sources import SourceRules
+from lorafleet.registry.shutdown import CallsUnderWay
 from lorafleet.v1.registry_pb2_grpc import add_AdapterRegistryServicer_to_server
 from lorafleet.v1.routing_pb2_grpc import add_RoutingServicer_to_server
 from lorafleet.v1.tokens_pb2_grpc import add_TokensServicer_to_server
@@ -73,13 +73,13 @@ async def serving(
     *,
     event_retention: timedelta | None = None,
     worker_grace: timedelta = timedelta(seconds=DEFAULT_GRACE_SECONDS),
-    grace: float = 1.0,
+    drain_timeout: float = 1.0,
     protection: Protection | None = None,
     http: str | None = None,
 ) -> AsyncIterator[str]:
     """Serve on the running event loop while the block runs. Yields the bound address.
 
-    At the end, calls that are under way get `grace` seconds to finish.
+    At the end, calls that are under way get `drain_timeout` seconds to finish.
     """
     host, _ = split_address(listen)
     protection = protection or Protection()
@@ -135,7 +135,7 @@ async def serving(
         planning = keep_placed(placements, fleet, feed, worker_grace)
         stack.callback(asyncio.create_task(planning).cancel)
         stack.callback(asyncio.create_task(_keep_trimmed(events, event_retention)).cancel)
-        stack.push_async_callback(calls.drain, server, grace)
+        stack.push_async_callback(calls.drain, server, drain_timeout)
         if http:
             metrics, is_ready = Metrics(feed, fleet, tally), partial(_is_healthy, health_service)
             site = Site(gatekeeper, feed, Renderer(feed, database), metrics, is_ready)

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from lorafleet.registry.calls import Context
+from lorafleet.registry.handlers.calls import Context
 
 log = logging.getLogger(__name__)
 

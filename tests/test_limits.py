@@ -14,8 +14,9 @@ from lorafleet import Client
 from lorafleet.errors import InvalidArgumentError, SourceNotFoundError
 from lorafleet.formats import config, header, hints, name_patterns, strict_json
 from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
-from lorafleet.registry import fields, paging
-from lorafleet.registry.paging import Page
+from lorafleet.registry.catalog import fields
+from lorafleet.registry.handlers import paging
+from lorafleet.registry.handlers.paging import Page
 from lorafleet.scan import MAX_WEIGHTS_SIZE
 from lorafleet.sizes import GIB, KIB, MIB
 from lorafleet.storage import backend, uris

@@ -94,7 +94,7 @@ def serve(
             allowed,
             event_retention=retention,
             worker_grace=grace,
-            grace=drain_timeout,
+            drain_timeout=drain_timeout,
             protection=protection,
             http=http,
         )

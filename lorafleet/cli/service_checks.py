@@ -46,7 +46,7 @@ def database(url: str | None) -> Finding:
         fix = "to check it from here, give --database or LORAFLEET_DATABASE"
         return Finding(Status.SKIPPED, "none is configured here", fix)
     try:
-        from lorafleet.registry.checkup import examine_database
+        from lorafleet.registry.db.checkup import examine_database
     except ModuleNotFoundError as error:
         detail = f"a database is configured, but {error.name} is not installed"
         return Finding(Status.FAILED, detail, install("registry"))

@@ -13,7 +13,7 @@ from lorafleet.errors import BusyError, LorafleetError
 from lorafleet.registry.access import rules
 from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.access.gatekeeper import Gatekeeper, bearer_token
-from lorafleet.registry.calls import CALLER, Context, errors_as_status
+from lorafleet.registry.handlers.calls import CALLER, Context, errors_as_status
 from lorafleet.wire.channels import AUTHORIZATION_HEADER
 
 #: Running or waiting their turn, in one replica.

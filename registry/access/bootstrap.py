@@ -3,11 +3,11 @@
 from contextlib import closing
 from datetime import timedelta
 
-from lorafleet.registry import schema
 from lorafleet.registry.access.callers import LOCAL
 from lorafleet.registry.access.grants import grant
 from lorafleet.registry.access.token_store import TokenStore, new_secret
-from lorafleet.registry.database import Database
+from lorafleet.registry.db import schema
+from lorafleet.registry.db.database import Database
 from lorafleet.tokens import NewToken, Role
 
 

@@ -6,7 +6,7 @@ from lorafleet.fleet import Report
 from lorafleet.refs import has_prefix
 from lorafleet.registry.access import views
 from lorafleet.registry.access.callers import Caller
-from lorafleet.registry.feed import Feed
+from lorafleet.registry.events.feed import Feed
 from lorafleet.resolving import CatalogUpdate, LogPosition
 from lorafleet.v1 import routing_pb2 as pb
 

@@ -5,9 +5,9 @@ from asyncio import to_thread
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.registry.access.grants import check_token_name, grant
 from lorafleet.registry.access.token_store import TokenStore, new_secret
-from lorafleet.registry.calls import Context, actor, caller, unary
-from lorafleet.registry.feed import Feed
-from lorafleet.registry.paging import Page
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.handlers.calls import Context, actor, caller, unary
+from lorafleet.registry.handlers.paging import Page
 from lorafleet.tokens import Role
 from lorafleet.v1 import tokens_pb2 as pb
 from lorafleet.wire.tokens import ROLES_BY_NUMBER, encode_token

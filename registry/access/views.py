@@ -8,8 +8,8 @@ from lorafleet.fleet import InventoryEntry
 from lorafleet.licensing import Licensing
 from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.access.token_store import TOKEN_KINDS
-from lorafleet.registry.fields import without_location
-from lorafleet.registry.fleet_view import Holdings
+from lorafleet.registry.catalog.fields import without_location
+from lorafleet.registry.fleet.fleet_view import Holdings
 from lorafleet.tokens import Role
 
 #: Said in place of a worker's own words, which can name a location or another adapter.

@@ -10,7 +10,7 @@ from lorafleet.registry.dashboard.search import Card, foremost, matching
 from lorafleet.registry.dashboard.sight import Sight
 from lorafleet.registry.dashboard.store import Usage
 from lorafleet.registry.dashboard.visits import Visit
-from lorafleet.registry.fleet_view import orders
+from lorafleet.registry.fleet.fleet_view import orders
 
 _SECTION_SIZE = 15
 _UNUSED = Usage()

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 
 from lorafleet.errors import InvalidArgumentError
-from lorafleet.registry.fields import check_source_url, without_location
+from lorafleet.registry.catalog.fields import check_source_url, without_location
 from lorafleet.sizes import format_size
 from lorafleet.strength import plain
 from lorafleet.wording import count

@@ -11,8 +11,8 @@ from lorafleet.registry.dashboard import markup
 from lorafleet.registry.dashboard.sight import Sight
 from lorafleet.registry.dashboard.snapshot import Snapshot, Stores
 from lorafleet.registry.dashboard.visits import Visit
-from lorafleet.registry.database import Database
-from lorafleet.registry.feed import Feed
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events.feed import Feed
 
 #: How long a snapshot, and each page made from it, is served.
 FRESH_SECONDS = 2.0

@@ -19,7 +19,7 @@ from lorafleet.registry.access.token_store import hashed, proof_of
 from lorafleet.registry.dashboard import catalog_pages, fleet_pages, map_page, markup, sessions
 from lorafleet.registry.dashboard.renderer import Renderer, View
 from lorafleet.registry.dashboard.visits import Visit
-from lorafleet.registry.feed import Feed
+from lorafleet.registry.events.feed import Feed
 from lorafleet.registry.metrics import Metrics
 
 #: Who made a request. One to a public route has none.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from lorafleet.catalog import Version
-from lorafleet.registry.fields import without_location
-from lorafleet.registry.filters import facets_of
+from lorafleet.registry.catalog.fields import without_location
+from lorafleet.registry.catalog.filters import facets_of
 from lorafleet.resolving import CatalogEntry
 
 _FACET_STARTS = ("base:", "label:", "license:", "is:")

@@ -8,14 +8,14 @@ from lorafleet.errors import NotFoundError
 from lorafleet.explanations import Progress
 from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.refs import quoted
-from lorafleet.registry import progress
 from lorafleet.registry.access import views
 from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.dashboard.search import Card
 from lorafleet.registry.dashboard.snapshot import Snapshot
 from lorafleet.registry.dashboard.store import Failure, Spread, Usage
-from lorafleet.registry.fleet_view import FleetView, Order
-from lorafleet.registry.pin_room import PinRoom
+from lorafleet.registry.fleet import progress
+from lorafleet.registry.fleet.fleet_view import FleetView, Order
+from lorafleet.registry.fleet.pin_room import PinRoom
 from lorafleet.resolving import CatalogEntry
 
 

@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from lorafleet.catalog import Event
 from lorafleet.fleet import State
-from lorafleet.registry.database import Database
-from lorafleet.registry.fleet_store import SILENCE
-from lorafleet.registry.tables import FAILED, events, inventory, workers
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.db.tables import FAILED, events, inventory, workers
+from lorafleet.registry.fleet.fleet_store import SILENCE
 
 _IS_CONNECTED = sa.and_(
     workers.c.stream_id.is_not(None), workers.c.last_seen_time > sa.bindparam("heard_after")

@@ -3,11 +3,12 @@
 from asyncio import to_thread
 
 from lorafleet.refs import check_name
-from lorafleet.registry import edits, request_fields
 from lorafleet.registry.access import views
-from lorafleet.registry.calls import Context, caller, unary
+from lorafleet.registry.catalog import edits
+from lorafleet.registry.handlers import request_fields
 from lorafleet.registry.handlers.base import Handlers
-from lorafleet.registry.paging import Page
+from lorafleet.registry.handlers.calls import Context, caller, unary
+from lorafleet.registry.handlers.paging import Page
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_adapter
 

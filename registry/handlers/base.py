@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from lorafleet.fleet import Worker
 from lorafleet.refs import check_name
 from lorafleet.registry.access import views
-from lorafleet.registry.calls import Context, actor, caller, request_id
-from lorafleet.registry.catalog_store import CatalogStore, Written
-from lorafleet.registry.edits import Edit
-from lorafleet.registry.event_store import EventStore
-from lorafleet.registry.feed import Feed
-from lorafleet.registry.fleet_store import FleetStore
-from lorafleet.registry.fleet_view import FleetView
-from lorafleet.registry.license_store import LicenseStore
-from lorafleet.registry.placement_store import PlacementStore
-from lorafleet.registry.registrar import Registrar
+from lorafleet.registry.catalog.catalog_store import CatalogStore, Written
+from lorafleet.registry.catalog.edits import Edit
+from lorafleet.registry.catalog.license_store import LicenseStore
+from lorafleet.registry.events.event_store import EventStore
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.fleet.fleet_store import FleetStore
+from lorafleet.registry.fleet.fleet_view import FleetView
+from lorafleet.registry.fleet.placement_store import PlacementStore
+from lorafleet.registry.handlers.calls import Context, actor, caller, request_id
+from lorafleet.registry.intake.registrar import Registrar
 from lorafleet.resolving import CatalogEntry
 
 

@@ -5,9 +5,9 @@ from asyncio import to_thread
 from lorafleet.catalog import Event
 from lorafleet.refs import check_name
 from lorafleet.registry.access import views
-from lorafleet.registry.calls import Context, caller, errors_as_status, unary
 from lorafleet.registry.handlers.base import Handlers
-from lorafleet.registry.paging import MAX_PAGE_SIZE, Page
+from lorafleet.registry.handlers.calls import Context, caller, errors_as_status, unary
+from lorafleet.registry.handlers.paging import MAX_PAGE_SIZE, Page
 from lorafleet.v1 import catalog_pb2
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_event

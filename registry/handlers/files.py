@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
 from lorafleet.errors import InvalidArgumentError
-from lorafleet.registry import license_names, request_fields
-from lorafleet.registry.calls import Context, actor, caller, unary
+from lorafleet.registry.catalog import license_names
+from lorafleet.registry.handlers import request_fields
 from lorafleet.registry.handlers.base import Handlers
-from lorafleet.registry.upload import Upload
+from lorafleet.registry.handlers.calls import Context, actor, caller, unary
+from lorafleet.registry.intake.upload import Upload
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_adapter, encode_stored_copy, encode_version
 

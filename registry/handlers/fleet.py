@@ -9,12 +9,14 @@ from lorafleet.fleet import InventoryEntry, Worker
 from lorafleet.license_expressions import license_key
 from lorafleet.licensing import UNKNOWN, Terms
 from lorafleet.refs import check_name
-from lorafleet.registry import edits, fields, license_names, progress, request_fields, targeting
 from lorafleet.registry.access import views
-from lorafleet.registry.calls import Context, caller, unary
-from lorafleet.registry.edits import Edit
+from lorafleet.registry.catalog import edits, fields, license_names
+from lorafleet.registry.catalog.edits import Edit
+from lorafleet.registry.fleet import progress, targeting
+from lorafleet.registry.handlers import request_fields
 from lorafleet.registry.handlers.base import Handlers
-from lorafleet.registry.paging import Page
+from lorafleet.registry.handlers.calls import Context, caller, unary
+from lorafleet.registry.handlers.paging import Page
 from lorafleet.resolving import CatalogEntry
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_pin

@@ -6,11 +6,12 @@ from dataclasses import replace
 from lorafleet.errors import InvalidArgumentError, LicenseError
 from lorafleet.licensing import Licensing
 from lorafleet.refs import check_fleet_name
-from lorafleet.registry import fields, license_names, request_fields
 from lorafleet.registry.access import views
-from lorafleet.registry.calls import Context, actor, caller, unary
-from lorafleet.registry.filters import AdapterFilter
+from lorafleet.registry.catalog import fields, license_names
+from lorafleet.registry.catalog.filters import AdapterFilter
+from lorafleet.registry.handlers import request_fields
 from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.handlers.calls import Context, actor, caller, unary
 from lorafleet.v1 import fleet_pb2
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.fleet import encode_inventory_entry

@@ -12,11 +12,13 @@ from lorafleet.catalog import Rollout
 from lorafleet.errors import DeadlineError, LorafleetError, UnavailableError, UnmetError
 from lorafleet.explanations import Phase, Progress
 from lorafleet.refs import check_name
-from lorafleet.registry import progress, request_fields, rollout_edits
-from lorafleet.registry.calls import Context, actor, errors_as_status
-from lorafleet.registry.catalog_store import Written
-from lorafleet.registry.edits import Edit
+from lorafleet.registry.catalog import rollout_edits
+from lorafleet.registry.catalog.catalog_store import Written
+from lorafleet.registry.catalog.edits import Edit
+from lorafleet.registry.fleet import progress
+from lorafleet.registry.handlers import request_fields
 from lorafleet.registry.handlers.base import Handlers
+from lorafleet.registry.handlers.calls import Context, actor, errors_as_status
 from lorafleet.resolving import CatalogEntry
 from lorafleet.v1 import registry_pb2 as pb
 from lorafleet.wire.catalog import encode_adapter

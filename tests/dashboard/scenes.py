@@ -9,9 +9,9 @@ import sqlalchemy as sa
 
 from benchmarks.registries import entry
 from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
-from lorafleet.registry import tables
-from lorafleet.registry.database import Database
-from lorafleet.registry.fleet_store import CheckIn, FleetStore
+from lorafleet.registry.db import tables
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.fleet.fleet_store import CheckIn, FleetStore
 from lorafleet.resolving import CatalogEntry
 from lorafleet.sizes import GIB, MIB
 

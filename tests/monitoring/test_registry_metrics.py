@@ -4,7 +4,8 @@ import grpc
 import pytest
 
 from lorafleet.errors import NotFoundError
-from lorafleet.registry import following, metrics
+from lorafleet.registry import metrics
+from lorafleet.registry.events import following
 from lorafleet.v1.registry_pb2 import WatchEventsRequest
 from lorafleet.v1.registry_pb2_grpc import AdapterRegistryStub
 from tests.support.fleet import RegistryThread

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lorafleet import Client, Router, errors
-from lorafleet.registry import absences
+from lorafleet.registry.fleet import absences
 from tests.support.leases import assert_serves, slots
 from tests.support.waiting import wait_until
 

@@ -6,9 +6,10 @@ import pytest
 from sqlalchemy import make_url
 
 from lorafleet import Client, errors
-from lorafleet.registry import placement, schema
-from lorafleet.registry.database import Database
-from lorafleet.registry.placement_store import PlacementStore
+from lorafleet.registry.db import schema
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.fleet import placement
+from lorafleet.registry.fleet.placement_store import PlacementStore
 from tests.support import services
 from tests.support.fleet import RegistryThread
 from tests.support.leases import use

@@ -11,9 +11,10 @@ from lorafleet.catalog import Adapter, Pin, Rollout, Version
 from lorafleet.explanations import Phase
 from lorafleet.fleet import Worker
 from lorafleet.licensing import Licensing
-from lorafleet.registry import edits, placement, progress
-from lorafleet.registry.absences import RETURN_SECONDS, Absences
-from lorafleet.registry.fleet_view import FleetView, Holding
+from lorafleet.registry.catalog import edits
+from lorafleet.registry.fleet import placement, progress
+from lorafleet.registry.fleet.absences import RETURN_SECONDS, Absences
+from lorafleet.registry.fleet.fleet_view import FleetView, Holding
 from lorafleet.resolving import CatalogEntry
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)

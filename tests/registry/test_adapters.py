@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from lorafleet import Client, errors
-from lorafleet.registry import catalog_rows
+from lorafleet.registry.catalog import catalog_rows
 from lorafleet.v1 import registry_pb2 as pb
 from tests.support.fleet import RegistryThread
 

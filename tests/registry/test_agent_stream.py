@@ -5,9 +5,9 @@ import grpc
 import pytest
 
 from lorafleet import errors
-from lorafleet.registry.database import Database
-from lorafleet.registry.event_store import EventStore
-from lorafleet.registry.feed import Feed
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events.event_store import EventStore
+from lorafleet.registry.events.feed import Feed
 from lorafleet.v1 import agent_stream_pb2 as pb
 from lorafleet.v1.agent_stream_pb2_grpc import AgentStreamStub
 from lorafleet.wire import updates

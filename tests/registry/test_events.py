@@ -6,8 +6,8 @@ from itertools import islice
 import pytest
 
 from lorafleet import Client, errors
-from lorafleet.registry.database import Database
-from lorafleet.registry.event_store import EventStore
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events.event_store import EventStore
 from lorafleet.resolving import LogPosition
 from lorafleet.v1 import registry_pb2 as pb
 from tests.support.fleet import RegistryThread

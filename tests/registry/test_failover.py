@@ -8,10 +8,11 @@ import pytest
 
 from lorafleet import Client, errors
 from lorafleet.catalog import Pin
-from lorafleet.registry import feed, following, receipts
-from lorafleet.registry.database import Database
-from lorafleet.registry.event_store import EventStore
-from lorafleet.registry.feed import Feed
+from lorafleet.registry.catalog import receipts
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events import feed, following
+from lorafleet.registry.events.event_store import EventStore
+from lorafleet.registry.events.feed import Feed
 from lorafleet.v1.registry_pb2 import RevokeVersionRequest
 from lorafleet.wire import failover
 from lorafleet.wire.channels import REQUEST_ID_HEADER

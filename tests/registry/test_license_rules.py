@@ -8,7 +8,7 @@ from lorafleet.catalog import Version
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.license_expressions import is_satisfied
 from lorafleet.licensing import Policy, Terms
-from lorafleet.registry.license_names import normalise, normalise_found, normalise_rule
+from lorafleet.registry.catalog.license_names import normalise, normalise_found, normalise_rule
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 

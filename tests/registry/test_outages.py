@@ -8,8 +8,8 @@ import pytest
 
 from lorafleet import Client
 from lorafleet.errors import UnavailableError
-from lorafleet.registry import impatient, schema
-from lorafleet.registry.database import Database
+from lorafleet.registry.db import impatient, schema
+from lorafleet.registry.db.database import Database
 from tests.support.adapters import write_adapter
 from tests.support.light_agents import LightAgent
 from tests.support.processes import Replica

@@ -10,9 +10,10 @@ import psycopg
 import pytest
 
 from lorafleet import Client, errors
-from lorafleet.registry import database as database_module
-from lorafleet.registry import event_log, following, schema
-from lorafleet.registry.database import Database
+from lorafleet.registry.db import database as database_module
+from lorafleet.registry.db import schema
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events import event_log, following
 from tests.support import services
 from tests.support.adapters import write_adapter
 from tests.support.fleet import RegistryThread

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 
 from lorafleet import errors
 from lorafleet.fleet import Report, State, Worker
-from lorafleet.registry import broadcast
-from lorafleet.registry.database import Database
-from lorafleet.registry.fleet_store import FleetStore
-from lorafleet.registry.roster import Roster
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.events import broadcast
+from lorafleet.registry.fleet.fleet_store import FleetStore
+from lorafleet.registry.fleet.roster import Roster
 from tests.registry.streams import resident
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from lorafleet import Client, errors
 from lorafleet.pushing import open_push
-from lorafleet.registry import copies, registrar
-from lorafleet.registry.content_store import ContentStore
+from lorafleet.registry.intake import copies, registrar
+from lorafleet.registry.intake.content_store import ContentStore
 from lorafleet.scan import scan
 from lorafleet.storage import Storage, parse_location
 from lorafleet.v1 import registry_pb2 as pb

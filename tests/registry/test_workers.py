@@ -6,7 +6,7 @@ import pytest
 from lorafleet import errors
 from lorafleet.catalog import Pin
 from lorafleet.fleet import State
-from lorafleet.registry import fleet_store
+from lorafleet.registry.fleet import fleet_store
 from lorafleet.v1 import registry_pb2 as pb
 from tests.registry.streams import resident
 from tests.support.waiting import wait_until

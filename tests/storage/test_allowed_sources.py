@@ -10,7 +10,7 @@ import pytest
 from lorafleet import Client
 from lorafleet.errors import AccessDeniedError, InvalidArgumentError
 from lorafleet.manifest import CARD_FILE, CONFIG_FILE, WEIGHTS_FILE
-from lorafleet.registry.sources import SourceRules
+from lorafleet.registry.intake.sources import SourceRules
 from lorafleet.storage import parse_location
 from lorafleet.storage.hub_redirects import HubRedirects
 from tests.formats.files import CONFIG, refusal, save

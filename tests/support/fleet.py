@@ -43,7 +43,9 @@ class RegistryThread:
 
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
         try:
-            async with serving(self.address, self.database_url, grace=0, **self._options) as bound:
+            async with serving(
+                self.address, self.database_url, drain_timeout=0, **self._options
+            ) as bound:
                 started.set_result(bound)
                 await self._stopping.wait()
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Adapters, versions and licence terms: the pure edits, and their transactions."""

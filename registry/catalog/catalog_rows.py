@@ -1,0 +1,181 @@
+"""The SQL that turns catalog entries into rows, and back."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from lorafleet.catalog import Adapter, Pin, Rollout, Version
+from lorafleet.refs import LATEST
+from lorafleet.registry.catalog import filters
+from lorafleet.registry.db.database import upsert
+from lorafleet.registry.db.tables import adapters, aliases, facets, manifests, pins, versions
+from lorafleet.resolving import CatalogEntry
+
+#: The most adapters that one page examines, so that no filter makes a call slow.
+SCAN_LIMIT = 2000
+
+
+class _ByName:
+    """A query for some adapters or for all. It is built once: that costs more than running it."""
+
+    def __init__(self, query: sa.Select[Any], name: sa.ColumnElement[str]) -> None:
+        self._all = query
+        self._one = query.where(name == sa.bindparam("one"))
+        self._some = query.where(name.in_(sa.bindparam("names", expanding=True)))
+
+    def rows(self, connection: sa.Connection, names: Collection[str] | None) -> sa.Result[Any]:
+        if names is None:
+            return connection.execute(self._all)
+        if len(names) == 1:
+            return connection.execute(self._one, {"one": next(iter(names))})
+        return connection.execute(self._some, {"names": list(names)})
+
+
+_IS_LATEST = sa.and_(
+    aliases.c.alias == LATEST,
+    aliases.c.name == versions.c.name,
+    aliases.c.number == versions.c.number,
+)
+_OTHER_FACETS = facets.alias()
+_ADAPTERS = _ByName(sa.select(adapters).order_by(adapters.c.folded_name), adapters.c.name)
+_ALIASES = _ByName(sa.select(aliases), aliases.c.name)
+_PINS = _ByName(sa.select(pins), pins.c.name)
+_LATEST_VERSIONS = _ByName(sa.select(versions).where(_IS_LATEST), aliases.c.name)
+_VERSIONS = _ByName(sa.select(versions).order_by("name", "number"), versions.c.name)
+
+
+def load_adapters(connection: sa.Connection, names: Collection[str] | None) -> list[Adapter]:
+    """The adapters with these names (None: all), in order. Only their latest versions are read."""
+    rows = _LATEST_VERSIONS.rows(connection, names)
+    return _load_adapters(connection, names, _by_adapter(rows))
+
+
+def _by_adapter(rows: sa.Result[Any]) -> dict[str, dict[int, Version]]:
+    versions_of: defaultdict[str, dict[int, Version]] = defaultdict(dict)
+    for version in map(version_from, rows):
+        versions_of[version.name][version.number] = version
+    return versions_of
+
+
+def _load_adapters(
+    connection: sa.Connection,
+    names: Collection[str] | None,
+    versions_of: dict[str, dict[int, Version]],
+) -> list[Adapter]:
+    aliases_of: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for row in _ALIASES.rows(connection, names):
+        aliases_of[row.name][row.alias] = row.number
+    pins_of: defaultdict[str, list[Pin]] = defaultdict(list)
+    for row in _PINS.rows(connection, names):
+        pins_of[row.name].append(Pin(row.ref, row.worker, row.pool, row.copies, tuple(row.placed)))
+    return [
+        Adapter(
+            name=row.name,
+            description=row.description,
+            labels=row.labels,
+            default_strength=row.default_strength,
+            min_strength=row.min_strength,
+            max_strength=row.max_strength,
+            aliases=aliases_of[row.name],
+            latest=versions_of[row.name].get(aliases_of[row.name].get(LATEST, 0)),
+            pins=tuple(sorted(pins_of[row.name])),
+            etag=row.etag,
+            create_time=row.create_time,
+            update_time=row.update_time,
+            rollout=_rollout_from(row.rollout) if row.rollout else None,
+        )
+        for row in _ADAPTERS.rows(connection, names)
+    ]
+
+
+def matching_names(
+    connection: sa.Connection, wanted: filters.AdapterFilter, prefix: str, after: str, limit: int
+) -> tuple[Sequence[str], str | None]:
+    """One page of the names that match, and the last one examined if the scan was cut short."""
+    # Walking a facet's own key skips the adapters that lack it, however many they are.
+    key = (facets if wanted.facets else adapters).c.folded_name
+    walk = sa.select(key).where(key > after.lower()).order_by(key)
+    if prefix:  # it ends with "/", which "0" follows
+        walk = walk.where(key > prefix, key < prefix[:-1] + "0")
+    query = walk.with_only_columns(adapters.c.name)
+    if wanted.facets:
+        walk = walk.where(facets.c.facet == wanted.facets[0])
+        query = query.where(facets.c.facet == wanted.facets[0], key == adapters.c.folded_name)
+    others = wanted.facets[1:]
+    if others:
+        has = sa.select(sa.func.count()).where(
+            _OTHER_FACETS.c.folded_name == key, _OTHER_FACETS.c.facet.in_(others)
+        )
+        query = query.where(has.scalar_subquery() == len(others))
+    if wanted.text:
+        query = query.where(adapters.c.folded_text.contains(wanted.text, autoescape=True))
+    horizon = None
+    if others or wanted.text:
+        horizon = connection.scalar(walk.offset(SCAN_LIMIT - 1).limit(1))
+    if horizon is not None:
+        # Both tables get the bounds, since Postgres does not carry a range across a join.
+        folded = adapters.c.folded_name
+        query = query.where(key <= horizon, folded > after.lower(), folded <= horizon)
+    return connection.scalars(query.limit(limit)).all(), horizon
+
+
+def load_entries(
+    connection: sa.Connection, names: Collection[str] | None
+) -> dict[str, CatalogEntry]:
+    versions_of = _by_adapter(_VERSIONS.rows(connection, names))
+    return {
+        adapter.name: CatalogEntry(adapter, versions_of[adapter.name])
+        for adapter in _load_adapters(connection, names, versions_of)
+    }
+
+
+def save_entry(connection: sa.Connection, old: CatalogEntry | None, new: CatalogEntry) -> None:
+    """Write the rows in which `new` differs from `old`."""
+    adapter, name = new.adapter, new.adapter.name
+    derived = {"folded_name": name.lower(), "folded_text": filters.folded_text(adapter)}
+    row = {c.name: getattr(adapter, c.name) for c in adapters.c if c.name not in derived}
+    if rollout := adapter.rollout:
+        row["rollout"] = asdict(rollout) | {"expire_time": rollout.expire_time.isoformat()}
+    upsert(connection, adapters, [row | derived])
+    old_versions = old.versions if old else {}
+    changed = [v for number, v in new.versions.items() if old_versions.get(number) != v]
+    upsert(connection, versions, [asdict(version) for version in changed])
+    moved = adapter.aliases.items() - (old.adapter.aliases if old else {}).items()  # none ever goes
+    upsert(connection, aliases, [{"name": name, "alias": a, "number": n} for a, n in moved])
+    if adapter.pins != (old.adapter.pins if old else ()):
+        _replace_rows(connection, pins, name, [asdict(pin) for pin in adapter.pins])
+    if (current := filters.facets_of(new)) != (filters.facets_of(old) if old else set()):
+        connection.execute(sa.delete(facets).filter_by(folded_name=name.lower()))
+        if current:
+            rows = [{"facet": facet, "folded_name": name.lower()} for facet in current]
+            connection.execute(sa.insert(facets), rows)
+
+
+def delete_entry(connection: sa.Connection, entry: CatalogEntry) -> None:
+    connection.execute(sa.delete(adapters).where(adapters.c.name == entry.adapter.name))
+    in_use = sa.exists().where(versions.c.digest == manifests.c.digest)
+    connection.execute(
+        sa.delete(manifests).where(manifests.c.digest == sa.bindparam("unused"), ~in_use),
+        [{"unused": version.digest} for version in entry.versions.values()],
+    )
+
+
+def version_from(row: sa.Row[Any]) -> Version:
+    return Version(**row._asdict())
+
+
+def _rollout_from(fields: dict[str, Any]) -> Rollout:
+    expire_time = datetime.fromisoformat(fields.pop("expire_time"))
+    return Rollout(**fields, expire_time=expire_time)
+
+
+def _replace_rows(
+    connection: sa.Connection, table: sa.Table, name: str, rows: list[dict[str, Any]]
+) -> None:
+    connection.execute(sa.delete(table).where(table.c.name == name))
+    if rows:
+        connection.execute(sa.insert(table), [row | {"name": name} for row in rows])

@@ -1,0 +1,249 @@
+"""What each write does to an adapter's entry, or why it is refused. No I/O."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from lorafleet.catalog import Adapter, Event, Pin, Version
+from lorafleet.errors import ConflictError, NotFoundError, PreconditionError
+from lorafleet.fleet import HintAction, Worker
+from lorafleet.refs import LATEST, Ref, parse_ref
+from lorafleet.registry.catalog.fields import without_location
+from lorafleet.registry.fleet.placement import Placement
+from lorafleet.resolving import CatalogEntry
+from lorafleet.strength import plain
+from lorafleet.wording import some
+
+HINT_KINDS = {f"hint.{action}": action for action in HintAction}
+ROLLED_BACK = "alias.rolled_back"
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """An adapter's entry after a write (None once deleted), and the event that tells of it."""
+
+    entry: CatalogEntry | None
+    kind: str
+    details: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterFields:
+    """New values for an adapter. None leaves a value as it is."""
+
+    description: str | None = None
+    labels: Mapping[str, str] | None = None
+    default_strength: float | None = None
+    min_strength: float | None = None
+    max_strength: float | None = None
+
+    def applied_to(self, adapter: Adapter) -> Adapter:
+        strengths = adapter.strengths.changed(
+            self.min_strength, self.default_strength, self.max_strength
+        )
+        return replace(
+            adapter,
+            description=adapter.description if self.description is None else self.description,
+            labels=adapter.labels if self.labels is None else self.labels,
+            default_strength=strengths.default,
+            min_strength=strengths.minimum,
+            max_strength=strengths.maximum,
+        )
+
+    def details(self) -> dict[str, str]:
+        strengths = {
+            "default_strength": self.default_strength,
+            "min_strength": self.min_strength,
+            "max_strength": self.max_strength,
+        }
+        details = {name: plain(value) for name, value in strengths.items() if value is not None}
+        if self.description is not None:
+            details["description"] = self.description
+        if self.labels is not None:
+            details["labels"] = json.dumps(self.labels, sort_keys=True, ensure_ascii=False)
+        return details
+
+
+@dataclass(frozen=True, slots=True)
+class VersionFields:
+    """New values for what can be corrected in a version. None leaves a value as it is."""
+
+    license: str | None = None
+    base_model: str | None = None
+    source_url: str | None = None
+
+    def applied_to(self, version: Version) -> Version:
+        return replace(version, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
+def update(entry: CatalogEntry, fields: AdapterFields, etag: str) -> Edit:
+    _check_etag(entry.adapter, etag)
+    changed = CatalogEntry(fields.applied_to(entry.adapter), entry.versions)
+    return Edit(changed, "adapter.updated", fields.details())
+
+
+def delete(entry: CatalogEntry, force: bool, etag: str) -> Edit:
+    adapter = entry.adapter
+    _check_etag(adapter, etag)
+    if adapter.pins and not force:
+        raise PreconditionError(
+            f"{adapter.name} is pinned ({_listed(adapter.pins)}); unpin it, or force the delete"
+        )
+    return Edit(None, "adapter.deleted", {"versions": str(len(entry.versions))})
+
+
+def correct(entry: CatalogEntry, ref: Ref, fields: VersionFields, etag: str) -> Edit:
+    _check_etag(entry.adapter, etag)
+    old = entry.find(ref)
+    new = fields.applied_to(old)
+    return Edit(revised(entry, new), "version.updated", corrections(old, new))
+
+
+def corrections(old: Version, new: Version) -> dict[str, str]:
+    """What the log says of a correction. Its readers are not told locations."""
+    details = {"version": str(new.number)}
+    for name in ("license", "base_model", "source_url", "uri"):
+        before, after = getattr(old, name), getattr(new, name)
+        if before != after:
+            shown = without_location if name in ("base_model", "uri") else str
+            details |= {name: shown(after), f"previous_{name}": shown(before)}
+    return details
+
+
+def set_alias(entry: CatalogEntry, alias: str, number: int, expected: int | None) -> Edit:
+    """It ends a rollout of the alias, even if the alias stays where it is."""
+    aliases, rollout = entry.adapter.aliases, entry.adapter.rollout
+    if rollout and rollout.alias == alias:
+        entry = revised(entry, rollout=None)
+    entry.servable(Ref(entry.adapter.name, number=number))
+    _check_alias_is_at(entry.adapter, alias, expected)
+    details = {"alias": alias, "version": str(number), "previous": str(aliases.get(alias, 0))}
+    return Edit(revised(entry, aliases={**aliases, alias: number}), "alias.set", details)
+
+
+def rollback(entry: CatalogEntry, alias: str, history: Sequence[int], expected: int | None) -> Edit:
+    """`history` is the versions that the alias has left, the most recent first."""
+    current = entry.find(Ref(entry.adapter.name, alias=alias))
+    _check_alias_is_at(entry.adapter, alias, expected)
+    for number in history:
+        if number != current.number and entry.versions[number].revoked_reason is None:
+            return replace(set_alias(entry, alias, number, expected), kind=ROLLED_BACK)
+    raise PreconditionError(
+        f"{current.name}:{alias} named no servable version before {current.number}; "
+        "point it at a version with `lorafleet alias`"
+    )
+
+
+def revoke(entry: CatalogEntry, ref: Ref, reason: str) -> Edit:
+    """Aliases stay where they are: a request for one gets an error, never another version."""
+    version = entry.find(ref)
+    if version.revoked_reason is None:
+        entry = revised(entry, replace(version, revoked_reason=reason))
+    return Edit(entry, "version.revoked", {"version": str(version.number), "reason": reason})
+
+
+def add_pin(entry: CatalogEntry, pin: Pin) -> Edit:
+    entry.servable(parse_ref(pin.ref))
+    earlier = next(filter(pin.has_target_of, entry.adapter.pins), None)
+    if earlier and pin.copies:
+        pin = replace(pin, placed=earlier.placed)
+    return Edit(_with_pin(entry, pin), "pin.added", _target(pin))
+
+
+def place(entry: CatalogEntry, placement: Placement) -> Edit | None:
+    """None if the pin, or the version that it names, has changed since it was planned for."""
+    pin, version = placement.order
+    if pin not in entry.adapter.pins or entry.find(parse_ref(pin.ref)) != version:
+        return None
+    causes = placement.causes.items()
+    changes = {
+        "added": ",".join(name for name in placement.placed if name not in pin.placed),
+        "removed": ",".join(name for name in pin.placed if name not in placement.placed),
+        "because": ", ".join(f"{name}: {cause}" for name, cause in causes),
+    }
+    details = _target(pin) | {key: text for key, text in changes.items() if text}
+    return Edit(_with_pin(entry, replace(pin, placed=placement.placed)), "pin.placed", details)
+
+
+def matching_pins(entry: CatalogEntry, pattern: Pin) -> list[Pin]:
+    """The pins on a ref that name the pattern's worker, pool and copies, where it has them."""
+    return [
+        pin
+        for pin in entry.adapter.pins
+        if pin.ref == pattern.ref
+        and pattern.covers(pin.worker, pin.pool)
+        and pattern.copies in (0, pin.copies)
+    ]
+
+
+def remove_pins(entry: CatalogEntry, pattern: Pin) -> Edit:
+    pins, lifted = entry.adapter.pins, matching_pins(entry, pattern)
+    if not lifted:
+        others = f"its pins are: {_listed(pins)}" if pins else "it has no pins"
+        raise NotFoundError(f"{entry.adapter.name} has no such pin ({pattern}); {others}")
+    kept = tuple(pin for pin in pins if pin not in lifted)
+    return Edit(revised(entry, pins=kept), "pin.removed", _target(pattern))
+
+
+def prefetch(entry: CatalogEntry, target: Pin) -> Edit:
+    version = entry.servable(parse_ref(target.ref))
+    return Edit(entry, "hint.prefetch", _target(replace(target, ref=version.ref)))
+
+
+def evict(entry: CatalogEntry, target: Pin, workers: Sequence[Worker]) -> Edit:
+    """`workers` are the known workers that the target matches."""
+    version = entry.find(parse_ref(target.ref))
+    everywhere = not target.worker and not target.pool
+    blocking = [
+        pin
+        for pin in entry.adapter.pins
+        if version.revoked_reason is None
+        and entry.find(parse_ref(pin.ref)) == version
+        and (everywhere or any(pin.applies_to(worker.name, worker.pool) for worker in workers))
+    ]
+    if blocking:
+        raise PreconditionError(f"{version.ref} is pinned ({_listed(blocking)}); unpin it first")
+    return Edit(entry, "hint.evict", _target(replace(target, ref=version.ref)))
+
+
+def hint_target(event: Event) -> Pin:
+    details = event.details
+    return Pin(details["ref"], details.get("worker", ""), details.get("pool", ""))
+
+
+def revised(entry: CatalogEntry, version: Version | None = None, **changes: Any) -> CatalogEntry:
+    """The entry with a version added or replaced, and with changes to its adapter."""
+    versions = {**entry.versions, version.number: version} if version else entry.versions
+    adapter = replace(entry.adapter, **changes)
+    latest = versions.get(adapter.aliases.get(LATEST, 0))
+    return CatalogEntry(replace(adapter, latest=latest), versions)
+
+
+def _with_pin(entry: CatalogEntry, pin: Pin) -> CatalogEntry:
+    others = (other for other in entry.adapter.pins if not other.has_target_of(pin))
+    return revised(entry, pins=tuple(sorted([*others, pin])))
+
+
+def _check_etag(adapter: Adapter, etag: str) -> None:
+    if etag and etag != adapter.etag:
+        raise ConflictError(f"{adapter.name} changed since it was read; get it again, then retry")
+
+
+def _check_alias_is_at(adapter: Adapter, alias: str, expected: int | None) -> None:
+    current = adapter.aliases.get(alias, 0)
+    if expected is not None and expected != current:
+        state = f"is at version {current}" if current else "does not exist"
+        raise ConflictError(
+            f"{adapter.name}:{alias} {state}, but version {expected} was expected; "
+            "look again, then retry"
+        )
+
+
+def _target(pin: Pin) -> dict[str, str]:
+    fields = {"ref": pin.ref, "worker": pin.worker, "pool": pin.pool, "copies": pin.copies}
+    return {name: str(value) for name, value in fields.items() if value}
+
+
+def _listed(pins: Sequence[Pin]) -> str:
+    return some([str(pin) for pin in pins])

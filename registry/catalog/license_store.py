@@ -1,0 +1,69 @@
+"""The transactions on licence terms. Each write commits together with its event."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+from lorafleet.licensing import Licensing, Policy
+from lorafleet.registry.catalog.fields import without_location
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.db.tables import base_licenses, license_policies
+from lorafleet.registry.events import event_log
+
+_POLICY_SET, _BASE_LICENSE_SET = "policy.set", "base_license.set"
+#: The kinds of the events that change terms. They name no adapter.
+TERMS_KINDS = {_POLICY_SET, _BASE_LICENSE_SET}
+
+
+class LicenseStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def licensing(self) -> Licensing:
+        with self._database.read() as connection:
+            return load_licensing(connection)
+
+    def set_policy(self, pool: str, policy: Policy, actor: str) -> None:
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            if load_licensing(connection).terms(pool).policy == policy:
+                return
+            connection.execute(sa.delete(license_policies).filter_by(pool=pool))
+            if policy != Policy():
+                connection.execute(sa.insert(license_policies).values(pool=pool, **asdict(policy)))
+            details = {
+                "pool": pool,
+                "allow": ",".join(policy.allow),
+                "deny": ",".join(policy.deny),
+                "unknown": "allow" if policy.allow_unknown else "deny",
+            }
+            event_log.append(connection, revision, _POLICY_SET, "", actor, details, now)
+
+    def set_base_license(self, model: str, license: str, actor: str) -> None:
+        """`model` is in lower case. An empty licence removes the record."""
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            previous = load_licensing(connection).base_licenses.get(model, "")
+            if previous == license:
+                return
+            connection.execute(sa.delete(base_licenses).filter_by(base_model=model))
+            if license:
+                row = {"base_model": model, "license": license}
+                connection.execute(sa.insert(base_licenses), row)
+            details = {
+                "base_model": without_location(model),
+                "license": license,
+                "previous_license": previous,
+            }
+            event_log.append(connection, revision, _BASE_LICENSE_SET, "", actor, details, now)
+
+
+def load_licensing(connection: sa.Connection) -> Licensing:
+    return Licensing(
+        {
+            row.pool: Policy(tuple(row.allow), tuple(row.deny), row.allow_unknown)
+            for row in connection.execute(sa.select(license_policies))
+        },
+        {row.base_model: row.license for row in connection.execute(sa.select(base_licenses))},
+    )

@@ -1,0 +1,232 @@
+"""Transactions that behave alike on Postgres and SQLite."""
+
+import json
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from lorafleet.errors import InvalidArgumentError, UnavailableError
+from lorafleet.registry.db.impatient import ImpatientConnection
+
+POOL_SIZE = 8
+
+_OUTAGES = (
+    sa.exc.OperationalError,
+    sa.exc.InterfaceError,
+    sa.exc.TimeoutError,
+    sa.exc.InternalError,  # how Postgres refuses a write once a failover has made it a standby
+)
+
+
+_UNAVAILABLE = "the registry's database is unavailable; try again"
+
+# Without these, a server that vanishes without closing its connections holds ours for hours.
+_TIMEOUTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "10000",
+}
+
+# Settings last for one transaction, because a pooler hands the session on. With the first, a
+# replica that freezes in mid-write loses its locks.
+_SHORT_LIVED = "set_config('idle_in_transaction_session_timeout', '10s', true)"
+_UNFLUSHED = "set_config('synchronous_commit', 'off', true)"
+# A dump adds the keys after all the rows, so a database without this one is being restored.
+_IS_WHOLE = "to_regclass('events_pk') IS NOT NULL"
+
+
+class SchemaChangedError(UnavailableError):
+    """Another release has migrated the database. Callers should try another replica."""
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        parsed = _parse(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        #: Fit for a log: no password, and no query, which may hold one.
+        self.description = parsed.set(query={}).render_as_string(hide_password=True)
+        #: Signs this replica's notifications, so that it can ignore them.
+        self.origin = uuid.uuid4().hex
+        #: Whether a pooler such as PgBouncer stands between, as of the last new connection.
+        self.is_pooled = False
+        #: Once this is set, a database at any other schema revision is neither read nor written.
+        self.schema_revision: str | None = None
+        self._found_revision: str | None = None
+        options: dict[str, Any] = {"pool_size": POOL_SIZE, "hide_parameters": True}
+        if self.is_sqlite:
+            self._engine = sa.create_engine(parsed, connect_args={"timeout": 30}, **options)
+            sa.event.listen(self._engine, "connect", _configure_sqlite)
+            sa.event.listen(self._engine, "begin", _begin_sqlite)
+            self._reader = self._glancer = self._engine
+            self._writer = self._engine.execution_options(writes=True)
+        else:
+            parsed = parsed.set(query={**_TIMEOUTS, **parsed.query})
+            self._engine = sa.create_engine(parsed, **options)
+            sa.event.listen(self._engine, "connect", self._configure_postgres, insert=True)
+            sa.event.listen(self._engine, "do_connect", _connect_impatiently)
+            sa.event.listen(self._engine, "checkout", self._set_patience)
+            self._glancer = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+            self._reader = self._engine.execution_options(isolation_level="REPEATABLE READ")
+            self._writer = self._engine.execution_options(
+                isolation_level="READ COMMITTED", origin=self.origin
+            )
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A transaction whose statements all see one moment."""
+        self._check_schema()
+        with _transaction(self._reader) as connection:
+            yield connection
+
+    @contextmanager
+    def write(self, *, durable: bool = True) -> Iterator[sa.Connection]:
+        """A transaction in which `FOR UPDATE` excludes other writers. Migrations wait for it.
+
+        One that is not `durable` commits sooner, and may be lost if Postgres crashes.
+        """
+        settings = [_SHORT_LIVED] if durable else [_SHORT_LIVED, _UNFLUSHED]
+        with _transaction(self._writer) as connection:
+            if self.schema_revision:
+                self._select_checked(connection, [] if self.is_sqlite else settings)
+            yield connection
+
+    def glance(self, expression: str) -> Any:
+        """The value of one SQL expression, in one round trip. It notices a changed schema."""
+        with _transaction(self._glancer) as connection:
+            return self._select_checked(connection, [expression])[0]
+
+    async def connect_to_listen(self) -> psycopg.AsyncConnection[Any]:
+        """A connection to Postgres outside the pool. The caller closes it."""
+        _, settings = self._engine.dialect.create_connect_args(self._engine.url)
+        return await psycopg.AsyncConnection.connect(**settings, autocommit=True)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _configure_postgres(self, connection: psycopg.Connection[Any], _record: object) -> None:
+        # A pooler gives itself away by making up the process id that it tells its clients.
+        real_id = connection.execute("SELECT pg_backend_pid()").fetchone()
+        connection.rollback()
+        self.is_pooled = real_id != (connection.info.backend_pid,)
+        if self.is_pooled:
+            connection.prepare_threshold = None  # a prepared statement belongs to a session
+
+    def _set_patience(self, connection: ImpatientConnection, *_: object) -> None:
+        connection.is_patient = self.schema_revision is None
+
+    def _select_checked(self, connection: sa.Connection, columns: list[str]) -> list[Any]:
+        listed = ", ".join(["version_num", "1" if self.is_sqlite else _IS_WHOLE, *columns])
+        row = connection.exec_driver_sql(f"SELECT {listed} FROM alembic_version").first()
+        if row is None or not row[1]:
+            raise UnavailableError("the registry's database is being restored; try again")
+        self._found_revision = row[0]
+        self._check_schema()
+        return list(row[2:])
+
+    def _check_schema(self) -> None:
+        ours, found = self.schema_revision, self._found_revision
+        if ours and found and found != ours:
+            raise SchemaChangedError(
+                f"the database has moved to schema revision {found}, but this replica needs "
+                f"{ours}; use another replica, and restart this one with the current release"
+            )
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    """Insert the rows, replacing any that have the same primary key."""
+    if rows:
+        connection.execute(_upsert_into(table, connection.dialect.name), rows)
+
+
+def upsert_many(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> None:
+    """`upsert` in one statement, for whole rows of text, numbers and times, with distinct keys.
+
+    The driver gives up the interpreter's lock for each row that it sends, and getting that back
+    from a busy event loop takes milliseconds. So Postgres gets the rows as one JSON value.
+    """
+    if connection.dialect.name == "sqlite":
+        upsert(connection, table, rows)
+    elif rows:
+        connection.execute(_upsert_from_json(table), {"rows": json.dumps(rows, default=str)})
+
+
+@cache
+def _upsert_into(table: sa.Table, dialect: str) -> sa.Insert:
+    return _replacing(sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table))
+
+
+@cache
+def _upsert_from_json(table: sa.Table) -> sa.Insert:
+    records = sa.text(f"json_populate_recordset(NULL::{table.name}, CAST(:rows AS json))")
+    names = table.c.keys()
+    rows: Any = sa.select(*map(sa.column, names)).select_from(records)
+    return _replacing(postgresql.insert(table).from_select(names, rows))
+
+
+def _replacing(insert: sqlite.Insert | postgresql.Insert) -> sa.Insert:
+    table = insert.table
+    others = {c.name: insert.excluded[c.name] for c in table.columns if not c.primary_key}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=others)
+
+
+@contextmanager
+def _transaction(engine: sa.Engine) -> Iterator[sa.Connection]:
+    try:
+        with engine.begin() as connection:
+            yield connection
+    except _OUTAGES as error:
+        # The driver's message names hosts and users. It is for the operator, not for callers.
+        raise UnavailableError(_UNAVAILABLE) from error
+    except sa.exc.ProgrammingError as error:
+        if isinstance(error.orig, psycopg.errors.UndefinedTable):  # a restore has dropped it
+            raise UnavailableError(_UNAVAILABLE) from error
+        raise
+
+
+def driver_message(error: BaseException) -> str:
+    """What the driver said, in one line, for the registry's own log."""
+    cause = error.__cause__ or error
+    return " ".join(str(getattr(cause, "orig", cause)).split())
+
+
+def _parse(url: str) -> sa.URL:
+    advice = "write postgresql://USER:PASSWORD@HOST:PORT/NAME or sqlite:///PATH"
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        raise InvalidArgumentError(f"the database URL cannot be read; {advice}") from None
+    if "@" in (parsed.host or ""):
+        raise InvalidArgumentError("the database URL has an '@' in its password; write it as %40")
+    backend = parsed.get_backend_name()
+    if backend in ("postgresql", "postgres"):
+        return parsed.set(drivername="postgresql+psycopg")
+    if backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return parsed.set(drivername="sqlite")
+    raise InvalidArgumentError(f"the database must be Postgres or a SQLite file; {advice}")
+
+
+def _connect_impatiently(
+    _dialect: object, _record: object, args: list[Any], settings: dict[str, Any]
+) -> ImpatientConnection:
+    return ImpatientConnection.connect(*args, **settings)
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    connection.isolation_level = None  # _begin_sqlite starts transactions, not the driver
+    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin_sqlite(connection: sa.Connection) -> None:
+    # SQLite ignores FOR UPDATE, so a writer takes the whole database at its start.
+    writes = connection.get_execution_options().get("writes")
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")

@@ -1,0 +1,75 @@
+"""Works out and encodes each update once, however many streams send it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from lorafleet.catalog import Event
+from lorafleet.registry.access.narrowing import narrow_update
+from lorafleet.registry.catalog.edits import HINT_KINDS
+from lorafleet.registry.events.feed import Feed
+from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
+from lorafleet.v1 import agent_stream_pb2 as pb
+from lorafleet.wire.updates import encode_entry, encode_update
+
+#: An update with more entries is paged as it is sent, so that the event loop turns meanwhile.
+_FEW_ENTRIES = 64
+#: Most followers share a position, so only stragglers are left out by this.
+_REMEMBERED_UPDATES = 32
+
+
+class Broadcast:
+    """It belongs to the event loop's thread."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._position = feed.position
+        self._entries: dict[str, tuple[CatalogEntry, bytes]] = {}
+        self._update = lru_cache(_REMEMBERED_UPDATES)(self._make_update)
+        self._hints = lru_cache(_REMEMBERED_UPDATES)(self._find_hints)
+
+    def pages(self, position: LogPosition | None, pool: str, prefix: str) -> Iterable[bytes]:
+        """The serialised `SubscribeResponse`s that take a follower to where the feed is now."""
+        self._forget_the_outdated()
+        update = self._update(position, pool, prefix)
+        return update if isinstance(update, list) else self._encode(update)
+
+    def hints(self, revision: int) -> Sequence[Event]:
+        """The hints after a revision, for any worker."""
+        self._forget_the_outdated()
+        return self._hints(revision)
+
+    def _forget_the_outdated(self) -> None:
+        if self._position is not self._feed.position:
+            self._position, catalog = self._feed.position, self._feed.catalog
+            self._update.cache_clear()
+            self._hints.cache_clear()
+            if len(self._entries) > 1.25 * len(catalog):
+                self._entries = {k: v for k, v in self._entries.items() if k in catalog}
+
+    def _make_update(
+        self, position: LogPosition | None, pool: str, prefix: str
+    ) -> list[bytes] | CatalogUpdate:
+        update = narrow_update(self._feed.update_from(position, pool), prefix)
+        return list(self._encode(update)) if len(update.entries) <= _FEW_ENTRIES else update
+
+    def _find_hints(self, revision: int) -> list[Event]:
+        return [event for event in self._feed.events_after(revision) if event.kind in HINT_KINDS]
+
+    def _encode(self, update: CatalogUpdate) -> Iterator[bytes]:
+        return map(_as_response, encode_update(update, self._encode_entry))
+
+    def _encode_entry(self, entry: CatalogEntry) -> bytes:
+        known = self._entries.get(entry.adapter.name)
+        if known is None or known[0] is not entry:
+            known = self._entries[entry.adapter.name] = entry, encode_entry(entry)
+        return known[1]
+
+
+def _as_response(page: bytes) -> bytes:
+    """Put a page in the `update` field without parsing it: a tag, a varint length, the bytes."""
+    prefix, length = bytearray([pb.SubscribeResponse.UPDATE_FIELD_NUMBER << 3 | 2]), len(page)
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    prefix.append(length)
+    return bytes(prefix) + page

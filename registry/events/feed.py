@@ -1,0 +1,177 @@
+"""A replica's in-memory copy of the catalog, which follows the event log."""
+
+import asyncio
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+
+from lorafleet.catalog import Event, Version
+from lorafleet.errors import UnavailableError
+from lorafleet.fleet import InventoryEntry
+from lorafleet.licensing import Licensing
+from lorafleet.registry.catalog.edits import HINT_KINDS
+from lorafleet.registry.catalog.license_store import TERMS_KINDS
+from lorafleet.registry.db.database import SchemaChangedError
+from lorafleet.registry.events.event_log import LoggedEvent
+from lorafleet.registry.events.event_store import Changes, EventStore
+from lorafleet.resolving import CatalogEntry, CatalogUpdate, LogPosition
+from lorafleet.tokens import Token
+
+#: How far back a follower may be and still get changes, rather than a snapshot.
+REMEMBERED_EVENTS = 10_000
+
+#: A copy this young answers reads, and a write is acknowledged only this long after its commit.
+#: So a read on any replica sees every acknowledged write, whatever the replicas' clocks say.
+#: Halving it has every second resolve of a busy caller wait for a query.
+FRESH_SECONDS = 0.004
+#: How long a read waits for the database before it makes do with the copy.
+_PATIENCE_SECONDS = 2.0
+
+
+class Feed:
+    """Followers keep only a position, so a slow one costs no memory and delays nobody.
+
+    It belongs to the event loop's thread.
+    """
+
+    def __init__(self, store: EventStore, remembered: int = REMEMBERED_EVENTS) -> None:
+        self.catalog: dict[str, CatalogEntry] = {}
+        self.licensing = Licensing()
+        #: By the hash of the secret.
+        self.tokens: dict[str, Token] = {}
+        self.position = LogPosition()
+        self._store = store
+        self._remembered = remembered
+        self._recent: deque[LoggedEvent] = deque(maxlen=remembered)
+        self._moved = asyncio.Event()
+        self._tokens_changed = asyncio.Event()
+        # A thread of its own, since the shared ones may all be waiting for the log's lock.
+        self._thread = ThreadPoolExecutor(1, "lorafleet-feed")
+        self._reading: asyncio.Task[None] | None = None
+        self._next_read: asyncio.Future[Exception | None] | None = None
+        self._expects_news = False
+        #: When the last read that succeeded began, and when the one under way did.
+        self._read_time: float | None = None
+        self._attempt_time = 0.0
+        self._failure: Exception | None = None
+
+    async def refresh(self) -> None:
+        """Catch up with every write committed before this call. Waiting callers share a read."""
+        if self._next_read is None:
+            self._next_read = asyncio.get_running_loop().create_future()
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read_while_asked())
+        if failure := await asyncio.shield(self._next_read):
+            raise failure
+
+    async def freshen(self) -> None:
+        """Catch up with every acknowledged write, unless the database does not answer."""
+        now = time.monotonic()
+        if self._read_time is not None and now - self._read_time < FRESH_SECONDS:
+            return
+        is_stuck = self._reading is not None and now - self._attempt_time > _PATIENCE_SECONDS
+        if not self._failure and not is_stuck:
+            with suppress(UnavailableError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await self.refresh()
+        if isinstance(self._failure, SchemaChangedError):  # newer replicas go on without us
+            raise SchemaChangedError(*self._failure.args)
+
+    async def publish(self) -> None:
+        """Pass on a write that was just committed. Returns once it may be acknowledged."""
+        visible = time.monotonic() + FRESH_SECONDS
+        self._expects_news = True
+        with suppress(UnavailableError):  # the next poll makes up for it
+            await self.refresh()
+        while (remaining := visible - time.monotonic()) > 0:
+            await asyncio.sleep(remaining)
+
+    def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def moved_from(self, position: LogPosition) -> None:
+        while self.position == position:
+            await self._moved.wait()
+
+    async def tokens_changed(self, timeout: float) -> None:
+        """Apart from `moved_from`, so that other writes do not wake every stream twice."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._tokens_changed.wait()
+
+    def update_from(self, position: LogPosition | None, pool: str) -> CatalogUpdate:
+        """What a follower at this position lacks. One that is off our log gets a snapshot."""
+        terms = self.licensing.terms(pool)
+        if position is None or not self._has(position):
+            entries = tuple(self.catalog.values())
+            return CatalogUpdate(self.position, entries, snapshot=True, terms=terms)
+        events = self.events_after(position.revision)
+        names = {event.name for event in events if event.name and event.kind not in HINT_KINDS}
+        return CatalogUpdate(
+            self.position,
+            entries=tuple(self.catalog[name] for name in names if name in self.catalog),
+            removed=tuple(name for name in names if name not in self.catalog),
+            terms=terms if any(event.kind in TERMS_KINDS for event in events) else None,
+        )
+
+    def version_of(self, held: InventoryEntry) -> Version | None:
+        """None if its adapter was deleted. Any thread may ask, since entries are never changed."""
+        entry = self.catalog.get(held.name)
+        return entry.versions.get(held.version) if entry else None
+
+    def events_after(self, revision: int) -> list[Event]:
+        """The remembered events after a revision, oldest first."""
+        count = max(0, self.position.revision - revision)
+        return [logged.event for logged in islice(reversed(self._recent), count)][::-1]
+
+    async def _read_while_asked(self) -> None:
+        loop = asyncio.get_running_loop()
+        while (waiters := self._next_read) is not None:
+            self._next_read, self._attempt_time = None, time.monotonic()
+            position = None if self._read_time is None else self.position
+            is_sure, self._expects_news = self._expects_news, False
+            try:
+                changes = await loop.run_in_executor(self._thread, self._read, position, is_sure)
+            except Exception as error:
+                self._failure = error
+            else:
+                if changes:
+                    self._apply(changes)
+                self._read_time, self._failure = self._attempt_time, None
+            waiters.set_result(self._failure)
+        self._reading = None
+
+    def _read(self, position: LogPosition | None, expects_news: bool) -> Changes | None:
+        if position is not None and not expects_news and self._store.is_at(position):
+            return None
+        return self._store.changes(position, self._remembered)
+
+    def _has(self, position: LogPosition) -> bool:
+        behind = self.position.revision - position.revision
+        if position.revision == 0:
+            return behind == len(self._recent)
+        return 0 <= behind < len(self._recent) and self._recent[-1 - behind].position == position
+
+    def _apply(self, changes: Changes) -> None:
+        if changes.whole:
+            self._recent.clear()
+            self.catalog = changes.entries
+        else:
+            for name in {logged.event.name for logged in changes.events} - changes.entries.keys():
+                self.catalog.pop(name, None)
+            self.catalog.update(changes.entries)
+        self.licensing = changes.licensing or self.licensing
+        if changes.tokens is not None:
+            self.tokens = changes.tokens
+            self._tokens_changed.set()
+            self._tokens_changed = asyncio.Event()
+        self._recent.extend(changes.events)
+        position = self._recent[-1].position if self._recent else LogPosition()
+        if position != self.position:
+            self.position = position
+            self._moved.set()
+            self._moved = asyncio.Event()

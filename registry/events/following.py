@@ -1,0 +1,84 @@
+"""Keeps a replica's feed up with other replicas' writes: by notification if it can, and by poll."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+
+from lorafleet.registry.db.database import Database, driver_message
+from lorafleet.registry.events import event_log
+from lorafleet.registry.events.feed import Feed
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+#: Where no notification can come, this is how long another replica's write may go unheard.
+POOLED_POLL_SECONDS = 0.05
+_ANSWER_SECONDS = 10.0
+_RELISTEN_SECONDS = 1.0
+
+
+async def follow_log(
+    database: Database, feed: Feed, on_health: Callable[[bool], Awaitable[None]]
+) -> None:
+    """Runs until cancelled. `on_health` hears when the database stops or starts answering."""
+    alarm = _Alarm(database)
+    async with asyncio.TaskGroup() as tasks:
+        if not database.is_sqlite:
+            tasks.create_task(alarm.listen())
+        trouble = ""
+        while True:
+            await alarm.wait()
+            before, trouble = trouble, await _refresh(feed)
+            if trouble != before:
+                if trouble:
+                    log.error("cannot read the database: %s", trouble)
+                else:
+                    log.info("the database answers again")
+                await on_health(not trouble)
+
+
+async def _refresh(feed: Feed) -> str:
+    """Returns what went wrong, if anything did."""
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await feed.refresh()
+    except TimeoutError:
+        return f"it has not answered for {_ANSWER_SECONDS:.0f} s"
+    except Exception as error:
+        return driver_message(error)
+    return ""
+
+
+class _Alarm:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._rung = asyncio.Event()
+
+    async def wait(self) -> None:
+        seconds = POOLED_POLL_SECONDS if self._database.is_pooled else POLL_SECONDS
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._rung.wait()
+        self._rung.clear()
+
+    async def listen(self) -> None:
+        # A pooler accepts LISTEN, and then hands the notifications to whoever has the session.
+        while not self._database.is_pooled:
+            try:
+                async with await self._database.connect_to_listen() as connection:
+                    await self._relay(connection)
+            except psycopg.Error:  # the poll meets the same outage, and logs it
+                await asyncio.sleep(_RELISTEN_SECONDS)
+        log.info("the database is behind a pooler; polling it every %s s", POOLED_POLL_SECONDS)
+
+    async def _relay(self, connection: psycopg.AsyncConnection[Any]) -> None:
+        await connection.execute(f"LISTEN {event_log.CHANNEL}")
+        log.info("listening for other replicas' writes")
+        self._rung.set()  # for what was written while nobody listened
+        async for notice in connection.notifies():
+            if notice.payload != self._database.origin:
+                self._rung.set()

@@ -1,0 +1,1 @@
+"""Workers: what they report, where copies go, and why."""

@@ -1,0 +1,206 @@
+"""The transactions on workers and their inventories."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from typing import Any
+
+import sqlalchemy as sa
+
+from lorafleet.errors import AccessDeniedError, ConflictError, LorafleetError, UnavailableError
+from lorafleet.fleet import InventoryEntry, Report, State, Tier, Worker
+from lorafleet.registry.db.database import Database, upsert_many
+from lorafleet.registry.db.tables import inventory, worker_marks, workers
+
+#: An agent reports every 5 s. After this much silence its inventory is unknown.
+SILENCE = timedelta(seconds=15)
+_BATCH = 1024
+
+_NAMES = sa.bindparam("names", expanding=True, type_=sa.Text)
+_LOCK_WORKERS = (
+    sa.select(workers).where(workers.c.name.in_(_NAMES)).order_by("name").with_for_update()
+)
+_CLEAR_INVENTORY = sa.delete(inventory).where(inventory.c.worker.in_(_NAMES))
+_REMOVE_ENTRIES = sa.delete(inventory).where(
+    inventory.c.worker.in_(_NAMES),
+    sa.tuple_(*inventory.primary_key).in_(sa.bindparam("keys", expanding=True)),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class CheckIn:
+    """What one stream has said since it was last written."""
+
+    worker: Worker
+    instance: str
+    stream_id: str
+    resuming: bool
+    report: Report
+    #: The time that its last check-in wrote. None for its first, whose report holds everything.
+    #: A row with another time has been through a restore or a crash.
+    seen: datetime | None = None
+    has_left: bool = False
+    #: A token vouches for its pool and prefix, so it may take over no worker that has others.
+    is_confined: bool = False
+
+
+class FleetStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def check_in(self, batch: Sequence[CheckIn]) -> list[datetime | LorafleetError]:
+        """Record many streams' news, one for each worker at most, in a few statements.
+
+        Each gets the time that was written for it, or the reason that its stream must end.
+        """
+        # Agents report again whatever a crash loses, since their `seen` no longer matches.
+        with self._database.write(durable=False) as connection:
+            names = {"names": [item.worker.name for item in batch]}
+            holders = {row.name: row for row in connection.execute(_LOCK_WORKERS, names)}
+            now = datetime.now(UTC)
+            refusals = [_refusal(item, holders.get(item.worker.name)) for item in batch]
+            accepted = [item for item, refusal in zip(batch, refusals, strict=True) if not refusal]
+            accepted.sort(key=lambda item: item.worker.name)  # the order in which replicas lock
+            rows = [_worker_row(item, holders.get(item.worker.name), now) for item in accepted]
+            upsert_many(connection, workers, rows)
+            _update_inventory(connection, accepted)
+        return [refusal or now for refusal in refusals]
+
+    def workers(
+        self,
+        *,
+        name: str = "",
+        pool: str = "",
+        prefix: str = "",
+        after: str = "",
+        limit: int | None = None,
+    ) -> list[Worker]:
+        """With a `prefix`, the workers that are limited to another are left out."""
+        marks = worker_marks.c
+        query = sa.select(workers, marks.draining, marks.drained, marks.lost_seen_time)
+        query = query.outerjoin(worker_marks).where(workers.c.name > after)
+        query = query.order_by("name").limit(limit)
+        if name:
+            query = query.where(workers.c.name == name)
+        if pool:
+            query = query.where(workers.c.pool == pool)
+        if prefix:
+            query = query.where(workers.c.prefix.in_(["", prefix]))
+        with self._database.read() as connection:
+            return [_worker(row) for row in connection.execute(query)]
+
+    def inventory(
+        self,
+        *,
+        name: str = "",
+        worker: str = "",
+        pool: str = "",
+        after: tuple[str, str, int] = ("", "", 0),
+        limit: int | None = None,
+        keep: Callable[[InventoryEntry], bool] = lambda entry: True,
+    ) -> list[InventoryEntry]:
+        key = (inventory.c.worker, inventory.c.name, inventory.c.version)
+        query = sa.select(inventory, workers.c.stream_id, workers.c.last_seen_time).join(workers)
+        filters = {inventory.c.name: name, inventory.c.worker: worker, workers.c.pool: pool}
+        query = query.where(*(column == value for column, value in filters.items() if value))
+        query = query.where(sa.tuple_(*key) > after).order_by(*key)
+        with (
+            self._database.read() as connection,
+            connection.execute(query.execution_options(yield_per=_BATCH)) as rows,
+        ):
+            return list(islice(filter(keep, map(_entry, rows)), limit))
+
+
+def _refusal(item: CheckIn, holder: sa.Row[Any] | None) -> LorafleetError | None:
+    worker = item.worker
+    is_ours = holder and holder.pool == worker.pool and worker.prefix in ("", holder.prefix)
+    if holder and item.is_confined and not is_ours:
+        return AccessDeniedError(
+            f"the worker name {worker.name} belongs to another pool or prefix; choose another, "
+            "or have an admin free it with `lorafleet forget`"
+        )
+    is_taken = holder and holder.instance != item.instance and _is_connected(holder)
+    if holder and is_taken and (item.resuming or item.seen):
+        return _displaced(holder)
+    last_written = (holder.stream_id, holder.last_seen_time) if holder else None
+    if item.seen and last_written != (item.stream_id, item.seen):
+        name = item.worker.name
+        return UnavailableError(f"this stream no longer speaks for {name}; open a new one")
+    return None
+
+
+def _worker_row(item: CheckIn, holder: sa.Row[Any] | None, now: datetime) -> dict[str, Any]:
+    is_as_before = item.seen and not item.report.changed and not item.report.removed
+    row = _row(item.worker) | {
+        "device_used_bytes": item.report.device_used_bytes,
+        "device_pinned_bytes": item.report.device_pinned_bytes,
+        "device_leased_bytes": item.report.device_leased_bytes,
+        "host_used_bytes": item.report.host_used_bytes,
+        "instance": item.instance,
+        "stream_id": None if item.has_left else item.stream_id,
+        "last_seen_time": item.seen if item.has_left else now,
+        "inventory_time": holder.inventory_time if holder and is_as_before else now,
+    }
+    return {column.name: row[column.name] for column in workers.c}  # some fields are not stored
+
+
+def _update_inventory(connection: sa.Connection, items: Sequence[CheckIn]) -> None:
+    if joined := [item.worker.name for item in items if item.seen is None]:
+        connection.execute(_CLEAR_INVENTORY, {"names": joined})
+    removed = [(item.worker.name, *key) for item in items for key in item.report.removed]
+    for start in range(0, len(removed), _BATCH):
+        keys = removed[start : start + _BATCH]
+        connection.execute(_REMOVE_ENTRIES, {"names": list({key[0] for key in keys}), "keys": keys})
+    changed = {
+        (item.worker.name, entry.name, entry.version): _row(entry) | {"worker": item.worker.name}
+        for item in items
+        for entry in item.report.changed
+    }
+    upsert_many(connection, inventory, list(changed.values()))
+
+
+def _row(value: Worker | InventoryEntry) -> dict[str, Any]:
+    return _storable({name: getattr(value, name) for name in value.__dataclass_fields__})
+
+
+def _storable(row: dict[str, Any]) -> dict[str, Any]:
+    """Postgres takes no NUL, which an error can quote from a file."""
+    return {k: v.replace("\0", "\ufffd") if isinstance(v, str) else v for k, v in row.items()}
+
+
+def _displaced(holder: sa.Row[Any]) -> ConflictError:
+    return ConflictError(
+        f"another agent, on {holder.hostname}, took the worker name {holder.name}; "
+        "give each agent a name of its own"
+    )
+
+
+def _is_connected(row: sa.Row[Any]) -> bool:
+    return row.stream_id is not None and datetime.now(UTC) - row.last_seen_time < SILENCE
+
+
+def _worker(row: sa.Row[Any]) -> Worker:
+    fields = row._asdict()
+    del fields["instance"], fields["stream_id"], fields["inventory_time"]
+    fields["draining"], fields["drained"] = bool(row.draining), bool(row.drained)
+    fields["lost"] = fields.pop("lost_seen_time") == row.last_seen_time
+    return Worker(**fields, connected=_is_connected(row))
+
+
+def _entry(row: sa.Row[Any]) -> InventoryEntry:
+    return InventoryEntry(
+        worker=row.worker,
+        name=row.name,
+        version=row.version,
+        digest=row.digest,
+        state=State(row.state) if _is_connected(row) else State.UNKNOWN,
+        tier=Tier(row.tier) if row.tier else None,
+        pinned=row.pinned,
+        size_bytes=row.size_bytes,
+        error=row.error,
+        error_reason=row.error_reason,
+        hits=row.hits,
+        last_use_time=row.last_use_time,
+        rollout=row.rollout,
+    )

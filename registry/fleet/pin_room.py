@@ -1,0 +1,152 @@
+"""How much more each worker can pin, reckoned as its agent will. No I/O."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from lorafleet.catalog import Version
+from lorafleet.fleet import Worker
+from lorafleet.footprints import Footprint, footprint, room_for_unpinned
+from lorafleet.refs import has_prefix
+from lorafleet.registry.fleet.fleet_view import FleetView, orders
+
+#: Footprints by digest.
+_Pinned = dict[str, Footprint]
+
+
+def budget(worker: Worker) -> Footprint:
+    return Footprint(worker.host_budget_bytes, worker.device_budget_bytes)
+
+
+class PinRoom:
+    """It reads the whole catalog, but only once it is first asked something."""
+
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+
+    @cached_property
+    def _books(self) -> "_Books":
+        return _Books(self._view)
+
+    def pinned(self, worker: Worker) -> Footprint:
+        return self._books.pinned[worker.name]
+
+    def reserved(self, worker: Worker) -> Footprint:
+        """What its pins must leave for other requests."""
+        return self._books.reserved[worker.name]
+
+    def can_pin(self, worker: Worker, version: Version) -> bool:
+        books = self._books
+        return books.has(worker, version) or footprint(version).fits_in(books.free(worker))
+
+    def can_lease(self, worker: Worker, version: Version) -> bool:
+        return (self.pinned(worker) + footprint(version)).fits_in(budget(worker))
+
+    def machines(self) -> dict[str, set[str]]:
+        """By pool, the machines of the workers that take new copies."""
+        return self._books.machines
+
+    def roomiest(self, pools: Collection[str], version: Version) -> Iterator[Worker]:
+        """The workers that take new copies and have room for this one, the emptiest first."""
+        for negated_room, name in heapq.merge(*(self._books.ranks[pool] for pool in pools)):
+            if -negated_room < version.device_bytes:
+                return
+            if self.can_pin(worker := self._view.workers[name], version):
+                yield worker
+
+    def take(self, worker: Worker, version: Version) -> None:
+        books = self._books
+        if not books.has(worker, version):
+            ranks = books.ranks[worker.pool]
+            del ranks[bisect_left(ranks, books.rank(worker))]
+            books.add(worker, version)
+            insort(ranks, books.rank(worker))
+
+
+def takes_copies(worker: Worker) -> bool:
+    return worker.connected and not worker.draining
+
+
+class _Books:
+    """A pin on a whole pool is entered once, so the cost is that of the pins plus the workers."""
+
+    def __init__(self, view: FleetView) -> None:
+        self._of_pool: dict[str, _Pinned] = {worker.pool: {} for worker in view.workers.values()}
+        self._of_worker: defaultdict[str, set[str]] = defaultdict(set)
+        #: The digests that each worker cannot pin, which therefore take none of its room.
+        self._refused: defaultdict[str, set[str]] = defaultdict(set)
+        self.pinned: dict[str, Footprint] = {}
+        self.reserved = _reserves(view)
+        self._enter_pins(view)
+        self.ranks: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+        self.machines: dict[str, set[str]] = {}
+        for worker in filter(takes_copies, view.workers.values()):
+            insort(self.ranks[worker.pool], self.rank(worker))
+            self.machines.setdefault(worker.pool, set()).add(worker.hostname)
+
+    def has(self, worker: Worker, version: Version) -> bool:
+        digest = version.digest
+        return digest in self._of_worker[worker.name] or (
+            digest in self._of_pool[worker.pool] and digest not in self._refused[worker.name]
+        )
+
+    def add(self, worker: Worker, version: Version) -> None:
+        self._of_worker[worker.name].add(version.digest)
+        self.pinned[worker.name] += footprint(version)
+
+    def free(self, worker: Worker) -> Footprint:
+        return budget(worker) - self.reserved[worker.name] - self.pinned[worker.name]
+
+    def rank(self, worker: Worker) -> tuple[int, str]:
+        free = self.free(worker)
+        return -min(free.device, free.host), worker.name
+
+    def _enter_pins(self, view: FleetView) -> None:
+        single: list[tuple[Worker, Version]] = []
+        limited = [worker for worker in view.workers.values() if worker.prefix]
+        for pin, version in orders(view.catalog.values()):
+            if version.revoked_reason is not None:
+                continue
+            for name, held in view.holders(version).items():
+                if held.is_misfit or held.lacks_room:
+                    self._refused[name].add(version.digest)
+            for worker in limited:
+                if not has_prefix(version.name, worker.prefix):
+                    self._refused[worker.name].add(version.digest)
+            if pin.worker or pin.copies:
+                for worker in filter(None, map(view.workers.get, pin.placed or [pin.worker])):
+                    if pin.pool in ("", worker.pool) and view.permits(worker.pool, version):
+                        single.append((worker, version))
+            else:
+                for pool, pinned in self._of_pool.items():
+                    if pin.pool in ("", pool) and view.permits(pool, version):
+                        pinned[version.digest] = footprint(version)
+        totals = {pool: sum(pinned.values(), Footprint()) for pool, pinned in self._of_pool.items()}
+        for name, worker in view.workers.items():
+            refused = filter(None, map(self._of_pool[worker.pool].get, self._refused[name]))
+            self.pinned[name] = totals[worker.pool] - sum(refused, Footprint())
+        for worker, version in single:
+            if not self.has(worker, version) and version.digest not in self._refused[worker.name]:
+                self.add(worker, version)
+
+
+def _reserves(view: FleetView) -> dict[str, Footprint]:
+    kinds = {
+        (version.size_bytes, version.device_bytes, version.license, version.base_model): version
+        for entry in view.catalog.values()
+        for version in entry.versions.values()
+        if version.revoked_reason is None
+    }
+    defaults: dict[tuple[str, Footprint], Footprint] = {}
+    reserves = {}
+    for name, worker in view.workers.items():
+        if worker.unpinned_bytes is not None:
+            reserves[name] = Footprint(worker.unpinned_bytes, worker.unpinned_bytes)
+            continue
+        if (key := (worker.pool, budget(worker))) not in defaults:
+            served = (version for version in kinds.values() if view.permits(worker.pool, version))
+            defaults[key] = room_for_unpinned(map(footprint, served), budget(worker))
+        reserves[name] = defaults[key]
+    return reserves

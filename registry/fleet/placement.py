@@ -1,0 +1,175 @@
+"""Which workers keep a pin's copies. No I/O, no clock.
+
+A copy stays where it is until its own worker gives cause, and is let go only once its
+replacement is resident.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import chain
+
+from lorafleet.catalog import Version
+from lorafleet.fleet import Worker
+from lorafleet.registry.fleet.fleet_view import NOTHING, FleetView, Order, orders
+from lorafleet.registry.fleet.pin_room import PinRoom, takes_copies
+
+
+class Cause(StrEnum):
+    """Why a worker's copy is replaced."""
+
+    GONE = "gone"
+    DRAINING = "draining"
+    LOST = "lost"
+    FORBIDDEN = "forbidden"
+    MISFIT = "does not fit"
+    NO_ROOM = "no room"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    order: Order
+    #: Every worker that is to have the pin, the earliest first.
+    placed: tuple[str, ...]
+    #: Those of them that count as copies. The others stay only until these are resident.
+    counted: tuple[str, ...]
+    #: By worker, for those that do not count or were let go.
+    causes: Mapping[str, Cause]
+
+    @property
+    def is_change(self) -> bool:
+        return self.placed != self.order.pin.placed
+
+
+def unsettled(view: FleetView) -> list[Order]:
+    """The pins that may need a change. Of the holdings, this needs only the failures."""
+    return [
+        order
+        for order in orders(view.catalog.values())
+        if order.pin.copies
+        and (
+            len(order.pin.placed) != order.pin.copies
+            or any(_cause(view, order, name) for name in order.pin.placed)
+        )
+    ]
+
+
+def plan(view: FleetView, pending: Iterable[Order]) -> Iterator[Placement]:
+    """The changes to make. Where room is short, the pins with the fewest copies go first."""
+    room = PinRoom(view)
+    by_need = sorted(pending, key=lambda order: (len(order.pin.placed), order.pin))
+    placements = (place(view, room, order) for order in by_need)
+    return (placement for placement in placements if placement.is_change)
+
+
+def place(view: FleetView, room: PinRoom, order: Order) -> Placement:
+    """The next step for one pin. It takes the room that its new copies need."""
+    pin, version = order
+    causes = _causes(view, order)
+    counted = [name for name in pin.placed if name not in causes]
+    added: list[str] = []
+    if len(counted) > pin.copies:
+        counted = _best(view, version, counted, pin.copies)
+    while len(counted) + len(added) < pin.copies and version.revoked_reason is None:
+        chosen = _choose(view, room, order, counted + added)
+        if chosen is None:
+            break
+        room.take(chosen, version)
+        added.append(chosen.name)
+    unready = pin.copies - sum(view.is_ready(name, version) for name in counted)
+    kept = {*counted, *_stand_ins(view, version, causes, unready)}
+    placed = (*(name for name in pin.placed if name in kept), *added)
+    return Placement(order, placed, (*counted, *added), causes)
+
+
+def _cause(view: FleetView, order: Order, name: str) -> Cause | None:
+    pin, version = order
+    worker = view.workers.get(name)
+    if worker is None or pin.pool not in ("", worker.pool):
+        return Cause.GONE
+    if worker.draining:
+        return Cause.DRAINING
+    if worker.lost:
+        return Cause.LOST
+    if not view.admits(worker, version):
+        return Cause.FORBIDDEN
+    held = view.holders(version).get(name)
+    if held is None or not held.error_reason or held.was_banned:  # that ban is over
+        return None
+    if held.is_misfit:
+        return Cause.MISFIT
+    return Cause.NO_ROOM if held.lacks_room else Cause.FAILED
+
+
+def _causes(view: FleetView, order: Order) -> dict[str, Cause]:
+    causes = {name: cause for name in order.pin.placed if (cause := _cause(view, order, name))}
+    # A failed load may be the file's fault or the bucket's, which no other worker would escape.
+    # So it is blamed on the worker only so many times, and only if another has the version, or
+    # no other would ever try.
+    if failed := [name for name, cause in causes.items() if cause is Cause.FAILED]:
+        copies, holders = order.pin.copies, view.holders(order.version)
+        may_blame = copies == 1 or any(held.tier for held in holders.values())
+        for name in failed[copies if may_blame else 0 :]:
+            del causes[name]
+    return causes
+
+
+def _stand_ins(
+    view: FleetView, version: Version, causes: Mapping[str, Cause], unready: int
+) -> list[str]:
+    """The replaced workers that keep the pin, since they serve it or may yet come to."""
+    if unready <= 0:
+        return []
+    holders = view.holders(version)
+    draining = {n: holders.get(n, NOTHING) for n, why in causes.items() if why is Cause.DRAINING}
+    serving = [name for name, held in draining.items() if held.tier]
+    # After a restart, or a move of the alias, a draining worker has to load its copy again.
+    serving += [
+        name
+        for name, held in draining.items()
+        if not held.tier and not held.has_failed and view.may_load(view.workers[name], version)
+    ]
+    waiting = [n for n, cause in causes.items() if cause not in (Cause.DRAINING, Cause.GONE)]
+    # An agent forgets these failures along with the pin, and would then be chosen again.
+    retrying = [name for name in waiting if causes[name] in (Cause.NO_ROOM, Cause.FAILED)]
+    return (serving + waiting)[:unready] + retrying
+
+
+def _best(view: FleetView, version: Version, names: list[str], count: int) -> list[str]:
+    """Those to keep of too many: the resident, then those on other machines, then the earliest."""
+    best: list[str] = []
+    machines: set[str] = set()
+    ready = {name for name in names if view.is_ready(name, version)}
+    while len(best) < count:
+        name = min(
+            (name for name in names if name not in best),
+            key=lambda name: (name not in ready, view.workers[name].hostname in machines),
+        )
+        best.append(name)
+        machines.add(view.workers[name].hostname)
+    return best
+
+
+def _choose(view: FleetView, room: PinRoom, order: Order, counted: list[str]) -> Worker | None:
+    """A worker on another machine if there is one; then one that has it cached; then by room."""
+    pin, version = order
+    holders = view.holders(version)
+    pools = [p for p in room.machines() if pin.pool in ("", p) and view.permits(p, version)]
+    used = {view.workers[name].hostname for name in counted}
+    has_other_machine = any(not room.machines()[pool] <= used for pool in pools)
+    cached = (
+        worker
+        for name in sorted(holders)
+        if holders[name].tier and (worker := view.workers.get(name))
+        if worker.pool in pools and takes_copies(worker) and room.can_pin(worker, version)
+    )
+    taken = {*pin.placed, *counted}
+    fallback = None
+    for worker in chain(cached, room.roomiest(pools, version)):
+        is_free = worker.name not in taken and view.admits(worker, version)
+        if is_free and not view.misfit_twin(worker, version):
+            if worker.hostname not in used or not has_other_machine:
+                return worker
+            fallback = fallback or worker
+    return fallback

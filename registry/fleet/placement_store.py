@@ -1,0 +1,156 @@
+"""The transactions of placement: the planner's lease and its writes, and the marks on workers."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from lorafleet.errors import ConflictError, LicenseError, PreconditionError
+from lorafleet.fleet import Worker
+from lorafleet.registry.catalog import catalog_rows, edits
+from lorafleet.registry.catalog.catalog_store import commit_edit
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.db.tables import (
+    FAILED,
+    inventory,
+    pins,
+    planner_lease,
+    worker_marks,
+    workers,
+)
+from lorafleet.registry.events import event_log
+from lorafleet.registry.fleet.fleet_view import Holding, Holdings
+from lorafleet.registry.fleet.placement import Placement
+from lorafleet.registry.fleet.targeting import unknown_worker
+
+_ACTOR = "planner"
+_NAMES_PER_QUERY = 1000
+
+_HOLDINGS = sa.select(
+    inventory.c.name,
+    inventory.c.version,
+    inventory.c.worker,
+    *(inventory.c[column] for column in Holding._fields),
+)
+_BY_NAMES = _HOLDINGS.where(inventory.c.name.in_(sa.bindparam("names", expanding=True)))
+_FAILURES = _HOLDINGS.where(FAILED, inventory.c.error_reason.not_in(["", LicenseError.reason]))
+_FAILED_COPIES = _FAILURES.where(
+    sa.exists().where(pins.c.name == inventory.c.name, pins.c.copies > 0)
+)
+
+
+class PlannerLease(NamedTuple):
+    holder: str
+    beats: int
+
+
+class PlacementStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def failed_copies(self) -> Holdings:
+        """The failures of the adapters that have a pin with copies."""
+        with self._database.read() as connection:
+            return _holdings(connection.execute(_FAILED_COPIES))
+
+    def holdings(self, names: Collection[str]) -> Holdings:
+        """All that workers say of these adapters, and the failures of the rest."""
+        listed = list(names)
+        with self._database.read() as connection:
+            rows = list(connection.execute(_FAILURES))
+            for start in range(0, len(listed), _NAMES_PER_QUERY):
+                some = listed[start : start + _NAMES_PER_QUERY]
+                rows += connection.execute(_BY_NAMES, {"names": some})
+        return _holdings(rows)
+
+    def lease(self) -> PlannerLease:
+        with self._database.read() as connection:
+            query = sa.select(planner_lease.c.holder, planner_lease.c.beats)
+            return PlannerLease(*connection.execute(query).one())
+
+    def take_lease(self, planner: str, seen: PlannerLease) -> bool:
+        """False if it is no longer as it was seen."""
+        unchanged = sa.update(planner_lease).filter_by(**seen._asdict())
+        with self._database.write() as connection:
+            return connection.execute(unchanged.values(holder=planner)).rowcount == 1
+
+    def renew_lease(self, planner: str) -> None:
+        with self._database.write() as connection:
+            _beat(connection, planner)
+
+    def place(self, planner: str, placements: Sequence[Placement]) -> None:
+        """Commit those whose pins are still as they were planned for."""
+        names = {placement.order.version.name for placement in placements}
+        with self._database.write() as connection:
+            _beat(connection, planner)
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            entries = catalog_rows.load_entries(connection, names)
+            for placement in placements:
+                name = placement.order.version.name
+                old = entries.get(name)
+                if old and (edit := edits.place(old, placement)):
+                    new = commit_edit(connection, name, old, edit, _ACTOR, revision, now)
+                    entries[name], revision = new or old, revision + 1
+
+    def give_up(self, planner: str, lost: Iterable[Worker]) -> None:
+        with self._database.write() as connection:
+            _beat(connection, planner)
+            event_log.lock(connection)
+            for worker in lost:
+                if _exists(connection, worker.name):
+                    _mark(connection, worker.name, lost_seen_time=worker.last_seen_time)
+
+    def mark_drained(self, planner: str, names: Collection[str]) -> None:
+        still = sa.update(worker_marks).where(worker_marks.c.worker.in_(names))
+        with self._database.write() as connection:
+            _beat(connection, planner)
+            connection.execute(still.filter_by(draining=True).values(drained=True))
+
+    def set_draining(self, name: str, draining: bool, actor: str) -> None:
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            if not _exists(connection, name):
+                raise unknown_worker(name)
+            was = connection.scalar(sa.select(worker_marks.c.draining).filter_by(worker=name))
+            if bool(was) != draining:
+                _mark(connection, name, draining=draining, drained=False)
+                kind = "worker.drained" if draining else "worker.undrained"
+                event_log.append(connection, revision, kind, "", actor, {"worker": name}, now)
+
+    def forget(self, silent: Worker, actor: str) -> None:
+        name = silent.name
+        unheard = sa.delete(workers).filter_by(name=name, last_seen_time=silent.last_seen_time)
+        with self._database.write() as connection:
+            revision, now = event_log.lock(connection), datetime.now(UTC)
+            if connection.execute(unheard).rowcount:
+                details = {"worker": name}
+                event_log.append(connection, revision, "worker.forgotten", "", actor, details, now)
+            elif _exists(connection, name):
+                raise PreconditionError(f"{name} has just been heard from; stop its agent first")
+
+
+def _beat(connection: sa.Connection, planner: str) -> None:
+    """The row stays locked until the commit, so a planner that was deposed can write nothing."""
+    ours = sa.update(planner_lease).filter_by(holder=planner)
+    if not connection.execute(ours.values(beats=planner_lease.c.beats + 1)).rowcount:
+        raise ConflictError("another replica plans now")
+
+
+def _exists(connection: sa.Connection, name: str) -> bool:
+    return connection.scalar(sa.select(workers.c.name).filter_by(name=name)) is not None
+
+
+def _mark(connection: sa.Connection, name: str, **values: object) -> None:
+    """The caller has the log's lock, so nobody else inserts the row meanwhile."""
+    if not connection.execute(sa.update(worker_marks).filter_by(worker=name), values).rowcount:
+        unmarked = {"worker": name, "draining": False, "drained": False}
+        connection.execute(sa.insert(worker_marks), unmarked | values)
+
+
+def _holdings(rows: Iterable[Sequence[Any]]) -> Holdings:
+    holdings: defaultdict[tuple[str, int], dict[str, Holding]] = defaultdict(dict)
+    for name, number, worker, *said in rows:
+        holdings[name, number][worker] = Holding(*said)
+    return dict(holdings)

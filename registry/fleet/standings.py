@@ -1,0 +1,143 @@
+"""Why a version is on a worker, or is not. No I/O."""
+
+from dataclasses import replace
+
+from lorafleet.catalog import Version
+from lorafleet.explanations import Standing, Verdict
+from lorafleet.fleet import State, Tier, Worker
+from lorafleet.footprints import Footprint, footprint
+from lorafleet.refs import has_prefix
+from lorafleet.registry.fleet.fleet_view import NOTHING, FleetView, Holding
+from lorafleet.registry.fleet.pin_room import PinRoom, budget
+from lorafleet.resolving import revoked
+from lorafleet.sizes import format_size
+
+_Answer = tuple[Verdict, str]
+
+
+def standing(
+    view: FleetView, room: PinRoom, worker: Worker, version: Version, *, pinned: bool
+) -> Standing:
+    """For a request, or for the pin that applies to the worker."""
+    held = view.holders(version).get(worker.name, NOTHING)
+    if not worker.connected:
+        return silence(worker, version, held, pinned=pinned)
+    if pinned and not held.pinned and held.has_failed and not held.is_misfit:
+        held = NOTHING  # that was an earlier load; the pin's is still to come
+    answer = _barred(view, worker, version) or reported(worker, version, held)
+    if answer is None and pinned:
+        answer = Verdict.LOADING, "it is pinned there, and the worker is yet to report"
+    if answer is None and (twin := view.misfit_twin(worker, version)):
+        error = view.holders(version)[twin].error
+        answer = (
+            Verdict.DOES_NOT_FIT,
+            f"its base model has the shapes of {twin}'s, which says: {error}",
+        )
+    answer = answer or _too_large(worker, version)
+    if answer is None and not room.can_lease(worker, version):
+        answer = _no_room(room, worker, version)
+    answer = answer or (Verdict.ABSENT, "no pin or recent request asks for it there")
+    return Standing(worker.name, version.ref, *answer, pinned)
+
+
+def for_requests(view: FleetView, found: Standing, version: Version) -> Standing:
+    """Requests may keep a version resident where a pin or a rollout has no room for it."""
+    held = view.holders(version).get(found.worker, NOTHING)
+    if found.verdict is not Verdict.NO_ROOM or not held.tier:
+        return found
+    detail = f"{_where(held)}, but it may be evicted: {found.detail}"
+    return replace(found, verdict=Verdict.RESIDENT, detail=detail)
+
+
+def why_no_copy(view: FleetView, room: PinRoom, worker: Worker, version: Version) -> Standing:
+    """For a worker that a pin with too few copies has passed over."""
+    found = standing(view, room, worker, version, pinned=False)
+    if found.verdict not in (Verdict.ABSENT, Verdict.RESIDENT, Verdict.LOADING, Verdict.FAILED):
+        return found
+    answer: _Answer
+    if worker.draining:
+        answer = found.verdict, "it is draining, so it counts for no copy"
+    elif not room.can_pin(worker, version):
+        answer = _no_room(room, worker, version)
+    else:
+        return found
+    return Standing(worker.name, version.ref, *answer, pinned=False)
+
+
+def outgrown(later: PinRoom, worker: Worker, version: Version) -> Standing | None:
+    """For a worker that has loaded a version, but could not keep it once its pins have moved."""
+    parts = later.pinned(worker), later.reserved(worker)
+    if sum(parts, Footprint()).fits_in(budget(worker)):
+        return None
+    tier, (pinned, reserved, whole) = _short_tier(worker, *parts)
+    detail = (
+        f"with {version.ref} its pins would hold {pinned} of {tier} memory and must leave "
+        f"{reserved}, but the budget is {whole}; raise --{tier}-memory or unpin something"
+    )
+    return Standing(worker.name, version.ref, Verdict.NO_ROOM, detail, pinned=True)
+
+
+def silence(worker: Worker, version: Version, held: Holding, *, pinned: bool) -> Standing:
+    detail = f"since {worker.last_seen_time:%Y-%m-%d %H:%M:%S}Z"
+    if worker.lost:
+        detail += ", past the grace period"
+    if held.state:
+        detail += f"; it last reported {held.state}"
+    return Standing(worker.name, version.ref, Verdict.SILENT, detail, pinned, worker.last_seen_time)
+
+
+def reported(worker: Worker, version: Version, held: Holding) -> _Answer | None:
+    """What the worker's own word amounts to, if it has given one."""
+    if held.is_misfit:
+        return Verdict.DOES_NOT_FIT, held.error
+    if held.was_banned:  # the caller has found no ban, so it is over
+        return None
+    if held.lacks_room:
+        return _too_large(worker, version) or (Verdict.NO_ROOM, held.error)
+    if held.has_failed:
+        return Verdict.FAILED, held.error
+    if held.state == State.RESIDENT:
+        return Verdict.RESIDENT, _where(held)
+    if held.state == State.WANTED:
+        return Verdict.LOADING, "waiting for memory, or for other loads"
+    return (Verdict.LOADING, "being read and verified") if held.state else None
+
+
+def _barred(view: FleetView, worker: Worker, version: Version) -> _Answer | None:
+    if version.revoked_reason is not None:
+        return Verdict.REVOKED, str(revoked(version))
+    if not has_prefix(version.name, worker.prefix):
+        return Verdict.FORBIDDEN, "its token is limited to other names"
+    if not view.permits(worker.pool, version):
+        return Verdict.FORBIDDEN, str(view.licensing.terms(worker.pool).refusal(version))
+    return None
+
+
+def _where(held: Holding) -> str:
+    return "on the device" if held.tier == Tier.DEVICE else "in the host tier only"
+
+
+def _too_large(worker: Worker, version: Version) -> _Answer | None:
+    if footprint(version).fits_in(budget(worker)):
+        return None
+    tier, (size, whole) = _short_tier(worker, footprint(version))
+    return Verdict.DOES_NOT_FIT, (
+        f"{version.ref} needs {size} of {tier} memory, and even an empty budget of {whole} has no "
+        f"room for that; raise --{tier}-memory"
+    )
+
+
+def _no_room(room: PinRoom, worker: Worker, version: Version) -> _Answer:
+    parts = footprint(version), room.pinned(worker), room.reserved(worker)
+    tier, (size, pinned, reserved, whole) = _short_tier(worker, *parts)
+    return Verdict.NO_ROOM, (
+        f"{version.ref} needs {size} of {tier} memory, but the budget is {whole}, of which pins "
+        f"hold {pinned} and must leave {reserved}; raise --{tier}-memory or unpin something"
+    )
+
+
+def _short_tier(worker: Worker, *parts: Footprint) -> tuple[str, list[str]]:
+    """The tier that cannot hold all the parts, with each one's size in it and then its budget."""
+    whole = budget(worker)
+    tier = "device" if sum(part.device for part in parts) > whole.device else "host"
+    return tier, [format_size(getattr(part, tier)) for part in (*parts, whole)]

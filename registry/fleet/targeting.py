@@ -1,0 +1,69 @@
+"""What to tell a caller about the workers that a pin or hint is aimed at. No I/O."""
+
+from collections.abc import Sequence
+
+from lorafleet.catalog import Pin, Version
+from lorafleet.errors import NoRoomError, NotFoundError
+from lorafleet.fleet import Worker
+from lorafleet.footprints import footprint
+from lorafleet.licensing import Licensing
+from lorafleet.refs import has_prefix
+from lorafleet.registry.fleet.pin_room import budget
+from lorafleet.sizes import format_size
+from lorafleet.wording import some
+
+
+def check_room(version: Version, pin: Pin, workers: Sequence[Worker]) -> None:
+    """Refuse a pin for one worker that could not hold the version even if it were empty."""
+    if pin.worker and workers and not _could_hold(workers[0], version):
+        raise NoRoomError(
+            f"{version.ref} takes {format_size(version.device_bytes)}, but {pin.worker} has "
+            f"{format_size(workers[0].device_budget_bytes)} of device memory and "
+            f"{format_size(workers[0].host_budget_bytes)} of host memory; raise its budgets"
+        )
+
+
+def pin_warnings(version: Version, workers: Sequence[Worker]) -> list[str]:
+    warnings = []
+    if not any(worker.connected for worker in workers):
+        warnings.append("no connected worker matches this pin; it takes effect when one does")
+    if small := [worker.name for worker in workers if not _could_hold(worker, version)]:
+        warnings.append(
+            f"{version.ref} takes {format_size(version.device_bytes)}, "
+            f"which is more than the budget of {some(small)}"
+        )
+    return warnings
+
+
+def check_license(
+    version: Version, target: Pin, workers: Sequence[Worker], licensing: Licensing
+) -> list[str]:
+    """Refuse a target whose one pool forbids the version. Otherwise, returns warnings."""
+    pools = {target.pool} if target.pool else {worker.pool for worker in workers}
+    refusals = {pool: licensing.terms(pool).refusal(version) for pool in sorted(pools)}
+    forbidding = {pool: refusal for pool, refusal in refusals.items() if refusal}
+    if forbidding and (target.pool or target.worker):
+        raise next(iter(forbidding.values()))
+    return [f"pool {pool} will not load it: {refusal}" for pool, refusal in forbidding.items()]
+
+
+def permitted(version: Version, workers: Sequence[Worker], licensing: Licensing) -> list[Worker]:
+    """The workers whose pools and tokens let them serve the version."""
+    knowing = (worker for worker in workers if has_prefix(version.name, worker.prefix))
+    return [worker for worker in knowing if not licensing.terms(worker.pool).refusal(version)]
+
+
+def check_known(target: Pin, workers: Sequence[Worker]) -> None:
+    """A hint happens once, so one for a mistyped worker or pool would be lost without a word."""
+    if not workers and (target.worker or target.pool):
+        raise unknown_worker(target.worker, target.pool)
+
+
+def unknown_worker(name: str, pool: str = "") -> NotFoundError:
+    named = f" named {name}" if name else ""
+    pooled = f" in pool {pool}" if pool else ""
+    return NotFoundError(f"there is no worker{named}{pooled}; `lorafleet workers` lists them")
+
+
+def _could_hold(worker: Worker, version: Version) -> bool:
+    return footprint(version).fits_in(budget(worker))

@@ -1,0 +1,186 @@
+"""The handlers of the AgentStream service."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import grpc
+
+from lorafleet.catalog import Event
+from lorafleet.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from lorafleet.fleet import InventoryEntry, Report, Worker
+from lorafleet.refs import check_fleet_name, check_name, has_prefix
+from lorafleet.registry.access.narrowing import PrefixDigests, narrow_report, resumed_position
+from lorafleet.registry.catalog import fields
+from lorafleet.registry.catalog.catalog_store import NO_SUCH_DIGEST, CatalogStore
+from lorafleet.registry.catalog.edits import HINT_KINDS, hint_target
+from lorafleet.registry.catalog.manifest_cache import ManifestCache
+from lorafleet.registry.events.broadcast import Broadcast
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.fleet.roster import Member, Roster
+from lorafleet.registry.handlers.calls import Context, caller, errors_as_status, unary
+from lorafleet.v1 import agent_stream_pb2 as pb
+from lorafleet.wire.fleet import decode_report, decode_worker
+from lorafleet.wire.updates import decode_position
+
+log = logging.getLogger(__name__)
+
+HINT_LIFETIME = timedelta(seconds=60)
+MAX_WORKER_ERROR = 8192
+
+
+class AgentStream:
+    def __init__(self, catalog: CatalogStore, roster: Roster, feed: Feed) -> None:
+        self._manifests = ManifestCache(catalog)
+        self._roster = roster
+        self._feed = feed
+        self._broadcast = Broadcast(feed)
+        self._digests = PrefixDigests(feed)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """In place of the generated function, because streams send bytes that they share."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Subscribe": grpc.stream_stream_rpc_method_handler(
+                self.Subscribe, pb.SubscribeRequest.FromString
+            ),
+            "GetManifest": grpc.unary_unary_rpc_method_handler(
+                self.GetManifest,
+                pb.GetManifestRequest.FromString,
+                pb.GetManifestResponse.SerializeToString,
+            ),
+        }
+        service = pb.DESCRIPTOR.services_by_name["AgentStream"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
+
+    async def Subscribe(
+        self, requests: AsyncIterator[pb.SubscribeRequest], context: Context
+    ) -> None:
+        async with errors_as_status(context):
+            first = await anext(aiter(requests), None)
+            if first is None or not first.HasField("hello"):
+                raise InvalidArgumentError("the first message of a stream must be a hello")
+            hello, worker = first.hello, _claimed_worker(first.hello)
+            await self._feed.refresh()
+            subscriber = _Subscriber(hello, context, self._feed, self._broadcast)
+            with self._roster.join(
+                worker,
+                hello.instance,
+                hello.resuming,
+                _claimed_report(hello.report, worker.prefix),
+                confined=not caller().is_local,
+            ) as member:
+                del first, hello  # they hold a whole inventory
+                await member.stored()
+                await subscriber.serve(requests, member)
+
+    @unary
+    async def GetManifest(
+        self, request: pb.GetManifestRequest, context: Context
+    ) -> pb.GetManifestResponse:
+        digest, prefix = fields.check_line("digest", request.digest), caller().prefix
+        if prefix and digest not in self._digests.under(prefix):
+            raise NotFoundError(NO_SUCH_DIGEST)
+        return await self._manifests.response(digest)
+
+
+def _claimed_worker(hello: pb.Hello) -> Worker:
+    worker, agent = decode_worker(hello.worker), caller()
+    check_fleet_name(worker.name, "worker")
+    check_fleet_name(worker.pool, "pool")
+    fields.check_line("instance", hello.instance)
+    for field in ("device", "hostname", "engine_url", "base_shapes"):
+        fields.check_line(field, getattr(worker, field))
+    if not agent.is_local and worker.pool != agent.pool:
+        raise AccessDeniedError(
+            f"the token {agent.name} speaks for pool {agent.pool}, not for {worker.pool}; "
+            f"start the agent with --pool {agent.pool}, or with another token"
+        )
+    return replace(worker, prefix=agent.prefix)
+
+
+def _claimed_report(message: pb.Report, prefix: str) -> Report:
+    report = narrow_report(decode_report(message), prefix)
+    return replace(report, changed=tuple(map(_bounded, report.changed)))
+
+
+def _bounded(entry: InventoryEntry) -> InventoryEntry:
+    """All pools share the pages that list it, so one agent's text must not make them too large."""
+    check_name(entry.name)
+    for field in ("digest", "error_reason", "rollout"):
+        fields.check_line(field, getattr(entry, field))
+    if len(entry.error) <= MAX_WORKER_ERROR:
+        return entry
+    return replace(entry, error=entry.error[: MAX_WORKER_ERROR - 1] + "…")
+
+
+class _Subscriber:
+    """One agent's stream."""
+
+    def __init__(self, hello: pb.Hello, context: Context, feed: Feed, broadcast: Broadcast) -> None:
+        self._name, self._pool = hello.worker.name, hello.worker.pool
+        self._context = context
+        self._feed = feed
+        self._broadcast = broadcast
+        self._prefix = caller().prefix
+        self._position = None
+        if hello.HasField("position"):
+            self._position = resumed_position(decode_position(hello.position), self._prefix)
+        # Unless it resumes, earlier hints were for an earlier run of this worker.
+        self._hinted_revision = (hello.position if hello.resuming else feed.position).revision
+        self._writing = asyncio.Lock()
+
+    async def serve(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
+        log.info("worker %s connected", self._name)
+        duties = self._listen(requests, member), self._follow(), member.until_refused()
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            log.info("worker %s disconnected", self._name)
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _listen(self, requests: AsyncIterator[pb.SubscribeRequest], member: Member) -> None:
+        async for request in requests:
+            if request.HasField("report"):
+                member.report(_claimed_report(request.report, self._prefix))
+            elif request.HasField("sync"):
+                await member.stored()
+                await self._feed.refresh()
+                async with self._writing:
+                    await self._send_news()
+                    await self._send(pb.SubscribeResponse(synced=request.sync))
+
+    async def _follow(self) -> None:
+        while True:
+            async with self._writing:
+                await self._send_news()
+            assert self._position is not None
+            await self._feed.moved_from(self._position)
+
+    async def _send_news(self) -> None:
+        position = self._feed.position
+        if self._position == position:
+            return
+        pages = self._broadcast.pages(self._position, self._pool, self._prefix)
+        hints = self._broadcast.hints(self._hinted_revision)
+        self._position, self._hinted_revision = position, position.revision
+        for page in pages:
+            await self._context.write(page)
+        for event in filter(self._is_our_hint, hints):
+            hint = pb.Hint(action=HINT_KINDS[event.kind], ref=event.details["ref"])
+            await self._send(pb.SubscribeResponse(hint=hint))
+
+    async def _send(self, message: pb.SubscribeResponse) -> None:
+        await self._context.write(message.SerializeToString())
+
+    def _is_our_hint(self, event: Event) -> bool:
+        is_live = datetime.now(UTC) - event.create_time < HINT_LIFETIME
+        is_known = has_prefix(event.name, self._prefix)
+        return is_live and is_known and hint_target(event).applies_to(self._name, self._pool)

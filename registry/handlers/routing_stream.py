@@ -1,0 +1,144 @@
+"""The handler of the Routing service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+from lorafleet.errors import InvalidArgumentError
+from lorafleet.refs import check_fleet_name
+from lorafleet.registry.access.narrowing import (
+    NarrowedWorkers,
+    PrefixDigests,
+    narrow_update,
+    resumed_position,
+)
+from lorafleet.registry.events.feed import Feed
+from lorafleet.registry.fleet.routing_view import RoutingView
+from lorafleet.registry.handlers.calls import Context, caller, errors_as_status
+from lorafleet.v1 import routing_pb2 as pb
+from lorafleet.wire.routing import encode_routed_adapter
+from lorafleet.wire.updates import decode_position, encode_position
+
+_PAGE_BYTES = 64 * 1024
+
+
+class Routing:
+    def __init__(self, feed: Feed, view: RoutingView) -> None:
+        self._feed = feed
+        self._view = view
+        self._digests = PrefixDigests(feed)
+
+    async def WatchRoutes(
+        self, requests: AsyncIterator[pb.WatchRoutesRequest], context: Context
+    ) -> None:
+        async with errors_as_status(context):
+            first = await anext(aiter(requests), None)
+            if first is None:
+                raise InvalidArgumentError("a watch opens with one request, which may be empty")
+            if first.pool:
+                check_fleet_name(first.pool, "pool")
+            with self._view.watched():
+                watcher = _Watcher(first, context, self._feed, self._view, self._digests)
+                await watcher.serve(first.sync, requests)
+
+
+class _Watcher:
+    """One router's stream. It keeps what was last sent and no queue, so a slow one skips ahead."""
+
+    def __init__(
+        self,
+        first: pb.WatchRoutesRequest,
+        context: Context,
+        feed: Feed,
+        view: RoutingView,
+        digests: PrefixDigests,
+    ) -> None:
+        self._pool = first.pool
+        self._context = context
+        self._feed = feed
+        self._view = view
+        self._prefix = caller().prefix
+        self._narrowed = NarrowedWorkers(caller(), digests)
+        self._position = None
+        if first.HasField("position"):
+            self._position = resumed_position(decode_position(first.position), self._prefix)
+        self._shown: dict[str, pb.RoutedWorker] = {}
+        self._workers: dict[str, pb.RoutedWorker] | None = None
+        self._synced = 0
+        self._writing = asyncio.Lock()
+
+    async def serve(self, sync: int, requests: AsyncIterator[pb.WatchRoutesRequest]) -> None:
+        await self._sync(sync)
+        duties = self._listen(requests), self._follow_catalog(), self._follow_workers()
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _listen(self, requests: AsyncIterator[pb.WatchRoutesRequest]) -> None:
+        async for request in requests:
+            await self._sync(request.sync)
+
+    async def _follow_catalog(self) -> None:
+        while self._position is not None:
+            await self._feed.moved_from(self._position)
+            await self._send_news()
+
+    async def _follow_workers(self) -> None:
+        while self._workers is not None:
+            await self._view.moved_from(self._workers)
+            await self._send_news()
+
+    async def _sync(self, number: int) -> None:
+        await self._view.refreshed()
+        await self._feed.refresh()
+        self._synced = number
+        await self._send_news(even_if_none=True)
+
+    async def _send_news(self, *, even_if_none: bool = False) -> None:
+        async with self._writing:
+            catalog = self._feed.update_from(self._position, self._pool)
+            if catalog.terms is not None:  # a change of terms can bear on any version
+                catalog = self._feed.update_from(None, self._pool)
+            position, licensing = catalog.position, self._feed.licensing
+            catalog = narrow_update(catalog, self._prefix)
+            before, now = self._shown, self._narrowed.of(self._in_pool(self._view.workers))
+            workers = [worker for name, worker in now.items() if before.get(name) is not worker]
+            last = pb.WatchRoutesResponse(
+                position=encode_position(catalog.position),
+                all_adapters=catalog.snapshot,
+                all_workers=self._workers is None,
+                removed_adapters=catalog.removed,
+                removed_workers=before.keys() - now.keys(),
+                synced=self._synced,
+            )
+            has_news = workers or last.removed_workers or position != self._position
+            self._position, self._workers, self._shown = position, self._view.workers, now
+            if has_news or even_if_none:
+                adapters = (encode_routed_adapter(entry, licensing) for entry in catalog.entries)
+                for page in _pages(adapters, workers, last):
+                    await self._context.write(page)
+
+    def _in_pool(self, workers: dict[str, pb.RoutedWorker]) -> dict[str, pb.RoutedWorker]:
+        if not self._pool:
+            return workers
+        return {name: worker for name, worker in workers.items() if worker.pool == self._pool}
+
+
+def _pages(
+    adapters: Iterable[pb.RoutedAdapter],
+    workers: Iterable[pb.RoutedWorker],
+    last: pb.WatchRoutesResponse,
+) -> Iterator[pb.WatchRoutesResponse]:
+    page, size = pb.WatchRoutesResponse(), 0
+    for field, items in (("adapters", adapters), ("workers", workers)):
+        for item in items:
+            if size > _PAGE_BYTES:
+                yield page
+                page, size = pb.WatchRoutesResponse(), 0
+            getattr(page, field).append(item)
+            size += item.ByteSize()
+    page.MergeFrom(last)
+    yield page

@@ -1,0 +1,1 @@
+"""Registration: from a caller's files to a version, and the store of copies."""

@@ -1,0 +1,130 @@
+"""The store: the registry's own copies of adapters' files, one for each digest."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lorafleet.catalog import StoredCopy
+from lorafleet.errors import ConflictError, InvalidArgumentError, LorafleetError, NotFoundError
+from lorafleet.hashing import is_chunk
+from lorafleet.manifest import CONFIG_FILE, WEIGHTS_FILE
+from lorafleet.registry.db.database import Database
+from lorafleet.registry.intake import copies
+from lorafleet.scan import ScannedAdapter
+from lorafleet.storage import Location, Scheme, Storage, parse_location
+from lorafleet.storage.local import without_links
+
+log = logging.getLogger(__name__)
+
+
+class ContentStore:
+    def __init__(self, uri: str, database: Database) -> None:
+        # Parsed again, since a link can lead to a path that no version's URI could hold.
+        self.root = parse_location(str(without_links(parse_location(uri))))
+        if self.root.scheme is Scheme.HF:
+            raise InvalidArgumentError(
+                "the store cannot be on the Hub; give an s3:// URI or a path"
+            )
+        self._storage = Storage()
+        self._ledger = copies.Ledger(database, prefix=str(self.root).rstrip("/") + "/")
+
+    def warn_if_unusable(self) -> None:
+        """Try a write. A failure does not stop the registry, most of which needs no store."""
+        probe = self.root / f"probe-{secrets.token_hex(6)}" / WEIGHTS_FILE
+        try:
+            self._storage.write(probe, 0, [])
+            self._storage.remove(probe.parent, [probe.name])
+        except LorafleetError as error:
+            log.warning("check --store, for push, --copy and hf:// need it to work: %s", error)
+
+    def canonical(self, location: Location) -> Location:
+        """A link into the store is followed, so that `collect` sees what refers to a copy."""
+        real = without_links(location)
+        return real if real.is_within(self.root) else location
+
+    def planned(self, digest: str) -> Location:
+        """Where this content is; if it is not here yet, about where it would be."""
+        known = self._ledger.find(digest)
+        return parse_location(known) if known else self._weights_file(digest, "new")
+
+    @contextmanager
+    def holding(self, source: Storage, files: ScannedAdapter) -> Iterator[Location]:
+        """Yield the weights file of a verified copy. A new one goes unless a version takes it."""
+        if known := self._sound_copy(files):
+            yield known
+            return
+        weights = self._weights_file(files.digest, secrets.token_hex(6))
+        uri, size = str(weights), files.manifest.chunks.file_size
+        self._ledger.begin(StoredCopy(uri, files.digest, size))
+        try:
+            if (config := files.manifest.config) is not None:
+                self._storage.write(weights.parent / CONFIG_FILE, len(config), [config])
+            self._storage.write(weights, size, self._verified(source, files.location, files, uri))
+            yield weights
+        finally:
+            self._remove_untaken(uri)
+
+    def collect(self, *, dry_run: bool) -> list[StoredCopy]:
+        """Remove the copies that no version refers to, and return them."""
+        garbage = self._ledger.garbage(doom=not dry_run)
+        if not dry_run:
+            for copy in garbage:
+                self._remove(copy.uri)
+        return garbage
+
+    def _weights_file(self, digest: str, suffix: str) -> Location:
+        return self.root / f"{digest.replace(':', '-')}-{suffix}" / WEIGHTS_FILE
+
+    def _sound_copy(self, files: ScannedAdapter) -> Location | None:
+        """It is read again, so that pushing the same files repairs a copy that was damaged."""
+        if (uri := self._ledger.find(files.digest)) is None:
+            return None
+        weights, config = parse_location(uri), files.manifest.config
+        try:
+            self._ledger.hold(uri)
+            for _ in self._verified(self._storage, weights, files, uri):
+                pass
+            if config is not None:
+                with self._storage.open(weights.parent / CONFIG_FILE) as reader:
+                    if reader.read(len(config) + 1) != config:
+                        raise _changed(weights.parent / CONFIG_FILE)
+        except (ConflictError, NotFoundError):
+            log.warning("the copy at %s is damaged or gone; writing a new one", uri)
+            self._ledger.release(uri)
+            return None
+        return weights
+
+    def _verified(
+        self, storage: Storage, location: Location, files: ScannedAdapter, held: str
+    ) -> Iterator[bytes]:
+        """The weights, each chunk checked against the scan. The copy `held` is spared meanwhile."""
+        chunks, renewed = files.manifest.chunks, time.monotonic()
+        with storage.open(location) as reader:
+            if reader.size != chunks.file_size:
+                raise _changed(location)
+            for start in range(0, chunks.file_size, chunks.chunk_size):
+                chunk = reader.read(chunks.chunk_size)
+                if not is_chunk(chunks, chunk, start):
+                    raise _changed(location)
+                if time.monotonic() - renewed > copies.HOLD.total_seconds() / 5:
+                    self._ledger.hold(held)
+                    renewed = time.monotonic()
+                yield chunk
+
+    def _remove_untaken(self, uri: str) -> None:
+        try:
+            # The ledger decides, because a commit that seemed to fail may have happened.
+            if self._ledger.abandon(uri):
+                self._remove(uri)
+        except LorafleetError as error:
+            log.warning("leaving %s for `lorafleet gc`: %s", uri, error)
+
+    def _remove(self, uri: str) -> None:
+        self._storage.remove(parse_location(uri).parent, [WEIGHTS_FILE, CONFIG_FILE])
+        self._ledger.mark_removed(uri)
+
+
+def _changed(location: Location) -> ConflictError:
+    return ConflictError(f"{location} changed after it was hashed; try again once it is written")

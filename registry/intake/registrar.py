@@ -1,0 +1,92 @@
+"""Takes a submission from its files to a committed version."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from lorafleet.catalog import Registration, StoredCopy
+from lorafleet.errors import IntegrityError, UnavailableError
+from lorafleet.registry.catalog.catalog_store import CatalogStore
+from lorafleet.registry.intake import upload
+from lorafleet.registry.intake.content_store import ContentStore
+from lorafleet.registry.intake.registration import Submission
+from lorafleet.registry.intake.sources import SourceRules
+from lorafleet.registry.intake.upload import Upload
+from lorafleet.scan import ScannedAdapter, scan
+from lorafleet.storage import Location, Scheme, Storage, parse_location
+from lorafleet.wire.manifests import encode_manifest
+
+CONCURRENT_REGISTRATIONS = 4
+
+
+class Registrar:
+    def __init__(self, catalog: CatalogStore, store: ContentStore, rules: SourceRules) -> None:
+        self._catalog = catalog
+        self._store = store
+        self._rules = rules
+        self._storage = rules.storage()
+        # Threads of their own, so that large files and slow buckets hold up no other call.
+        self._threads = ThreadPoolExecutor(CONCURRENT_REGISTRATIONS, "lorafleet-register")
+
+    async def register(
+        self, submission: Submission, actor: str, pushed: Upload | None = None
+    ) -> Registration:
+        """Register the files at the submission's URI, or else a push, which this closes."""
+        caller_left = threading.Event()
+        work = self._threads.submit(self._register, submission, actor, pushed, caller_left)
+        if pushed:  # the thread may outlast a cancelled call
+            work.add_done_callback(lambda _: pushed.close())
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            caller_left.set()
+
+    async def collect_garbage(self, *, dry_run: bool) -> list[StoredCopy]:
+        return await asyncio.wrap_future(self._threads.submit(self._store.collect, dry_run=dry_run))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _register(
+        self,
+        submission: Submission,
+        actor: str,
+        pushed: Upload | None,
+        caller_left: threading.Event,
+    ) -> Registration:
+        # A retry is answered without reading the files, which may have changed or gone.
+        if submission.request_id and (earlier := self._catalog.earlier_answer(submission)):
+            return earlier
+        if pushed:
+            source = Storage({Scheme.LOCAL: pushed})
+            files = scan(source, upload.WEIGHTS, alpha=submission.alpha)
+        else:
+            source, location = self._storage, parse_location(submission.uri)
+            files = scan(source, location, alpha=submission.alpha, permit=self._rules.permit)
+        _check_digest(files, submission.expected_digest)
+        manifest = encode_manifest(files.manifest).SerializeToString()
+
+        def commit(submission: Submission, at: Location) -> Registration:
+            if caller_left.is_set():  # whoever interrupted it does not expect an alias to move
+                raise UnavailableError("the call ended before its version was recorded")
+            return self._catalog.register(submission, replace(files, location=at), manifest, actor)
+
+        # Agents cannot stream from the Hub.
+        if not (pushed or submission.copy or files.location.scheme is Scheme.HF):
+            return commit(submission, self._store.canonical(files.location))
+        # A rehearsal first, so that a refusal writes nothing to the store.
+        rehearsal = replace(submission, validate_only=True, request_id="")
+        planned = commit(rehearsal, self._store.planned(files.digest))
+        if submission.validate_only:
+            return planned
+        with self._store.holding(source, files) as copy:
+            return commit(submission, copy)
+
+
+def _check_digest(files: ScannedAdapter, expected: str) -> None:
+    if expected and files.digest != expected:
+        raise IntegrityError(
+            f"the files have the digest {files.digest}, but {expected} was expected; "
+            "restore them, or expect the new digest"
+        )

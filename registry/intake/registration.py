@@ -1,0 +1,135 @@
+"""What registering scanned files does to an adapter's entry. No I/O."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from lorafleet.catalog import Adapter, Version
+from lorafleet.errors import RevokedError
+from lorafleet.refs import LATEST
+from lorafleet.registry.catalog import license_names
+from lorafleet.registry.catalog.edits import (
+    AdapterFields,
+    Edit,
+    VersionFields,
+    corrections,
+    revised,
+)
+from lorafleet.resolving import CatalogEntry
+from lorafleet.scan import ScannedAdapter
+from lorafleet.strength import StrengthRange
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """What a publisher asked for."""
+
+    name: str
+    uri: str
+    fields: AdapterFields = field(default_factory=AdapterFields)
+    version_fields: VersionFields = field(default_factory=VersionFields)
+    alpha: float | None = None
+    expected_digest: str = ""
+    stage: bool = False
+    copy: bool = False
+    validate_only: bool = False
+    request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    edit: Edit
+    version: Version
+    created: bool
+    warnings: tuple[str, ...]
+
+
+def register(
+    entry: CatalogEntry | None,
+    submission: Submission,
+    files: ScannedAdapter,
+    next_number: int,
+    now: datetime,
+) -> Outcome:
+    entry = entry or _empty_entry(submission.name, now)
+    entry = CatalogEntry(submission.fields.applied_to(entry.adapter), entry.versions)
+    known = next((v for v in entry.versions.values() if v.digest == files.digest), None)
+    if known:
+        return _register_again(entry, submission, files, known)
+
+    version = _new_version(submission, files, next_number, now)
+    warnings = files.warnings
+    if submission.version_fields.license is None:
+        warnings += license_names.warnings(files.license, version.license)
+    previous = entry.adapter.latest
+    if previous and previous.license and not version.license:
+        warnings += (
+            f"{version.ref} has no licence, although {previous.ref} has {previous.license}; "
+            "record one with `lorafleet correct`",
+        )
+    aliases = dict(entry.adapter.aliases)
+    details = _details(submission, version)
+    if not submission.stage:
+        details |= {"alias": LATEST, "previous": str(aliases.get(LATEST, 0))}
+        aliases[LATEST] = version.number
+    edit = Edit(revised(entry, version, aliases=aliases), "version.registered", details)
+    return Outcome(edit, version, True, warnings)
+
+
+def _register_again(
+    entry: CatalogEntry, submission: Submission, files: ScannedAdapter, known: Version
+) -> Outcome:
+    if known.revoked_reason is not None:
+        raise RevokedError(f"these files are {known.ref}, which was revoked; register other files")
+    version = submission.version_fields.applied_to(replace(known, uri=str(files.location)))
+    warning = f"these files are already registered as {known.ref}; no alias was moved"
+    details = corrections(known, version) | submission.fields.details()
+    edit = Edit(revised(entry, version), "version.updated", details)
+    return Outcome(edit, version, False, (*files.warnings, warning))
+
+
+def _empty_entry(name: str, now: datetime) -> CatalogEntry:
+    strengths = StrengthRange()
+    adapter = Adapter(
+        name=name,
+        description="",
+        labels={},
+        default_strength=strengths.default,
+        min_strength=strengths.minimum,
+        max_strength=strengths.maximum,
+        aliases={},
+        latest=None,
+        pins=(),
+        etag="",
+        create_time=now,
+        update_time=now,
+    )
+    return CatalogEntry(adapter, {})
+
+
+def _new_version(
+    submission: Submission, files: ScannedAdapter, number: int, now: datetime
+) -> Version:
+    as_found = Version(
+        name=submission.name,
+        number=number,
+        digest=files.digest,
+        weights_sha256=files.weights_sha256,
+        size_bytes=files.manifest.chunks.file_size,
+        device_bytes=files.manifest.device_bytes,
+        rank=files.manifest.layout.rank,
+        license=license_names.normalise_found(files.license),
+        base_model=files.base_model,
+        source_url="",
+        uri=str(files.location),
+        alpha=submission.alpha,
+        revoked_reason=None,
+        create_time=now,
+    )
+    return submission.version_fields.applied_to(as_found)
+
+
+def _details(submission: Submission, version: Version) -> dict[str, str]:
+    details = {"version": str(version.number), "digest": version.digest}
+    if version.license:
+        details["license"] = version.license
+    return details | submission.fields.details()
