@@ -23,6 +23,8 @@ _HEALTHY_SECONDS = 30.0
 
 # A replica that is shutting down cancels its calls.
 _OUTAGES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+#: How the names of the calls begin that need no request id.
+_READS = ("Get", "List", "Resolve", "Explain")
 
 
 def _resume_watch(request: Any, reply: Any) -> None:
@@ -39,8 +41,8 @@ _RESUMABLE: dict[str, Callable[[Any, Any], None]] = {
 class FailoverChannel:
     """Generated stubs take it in place of a `grpc.Channel`. Thread-safe.
 
-    It stays with a replica until that fails. Every try of a call carries the same request id, by
-    which the registry knows a write that it has made already. Calls raise `grpc.RpcError`.
+    It stays with a replica until that fails. Every try of a write carries the same request id, by
+    which the registry knows one that it has made already. Calls raise `grpc.RpcError`.
     """
 
     def __init__(self, dialer: Dialer) -> None:
@@ -65,10 +67,12 @@ class FailoverChannel:
 
     def unary_unary(self, method: str, **codecs: Any) -> Callable[..., Any]:
         calls = cache(lambda channel: channel.unary_unary(method, **codecs))
+        only_reads = method.rpartition("/")[2].startswith(_READS)
 
         def call(request: Any, timeout: float, metadata: Metadata = ()) -> Any:
             deadline = time.monotonic() + timeout
-            metadata = (*metadata, (REQUEST_ID_HEADER, give_request_id(request)))
+            if not only_reads:
+                metadata = (*metadata, (REQUEST_ID_HEADER, give_request_id(request)))
             return self.attempt(
                 lambda channel: calls(channel)(request, deadline - time.monotonic(), metadata),
                 timeout,
