@@ -119,7 +119,7 @@ class NoRoomError(LorafleetError):
 
 
 class BusyError(LorafleetError):
-    """A registry has as many registrations or streams as it takes. A retry may work."""
+    """Other calls or leases have all the room at this moment. A retry may work."""
 
     code = "RESOURCE_EXHAUSTED"
     reason = "BUSY"

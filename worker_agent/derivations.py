@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorafleet.derived import Blueprint
-from lorafleet.errors import IntegrityError, LorafleetError, NoRoomError, UnavailableError
+from lorafleet.errors import (
+    BusyError,
+    IntegrityError,
+    LorafleetError,
+    NoRoomError,
+    UnavailableError,
+)
 from lorafleet.sizes import format_size
 from lorafleet.worker_agent.audience import Audience
 from lorafleet.worker_agent.contents import Contents
@@ -73,7 +79,7 @@ class Derivations:
         if not wish.answered.wait(timeout):
             with self._editing():
                 if wish in self.waiting:
-                    self._answer(wish, self._no_room(wish, "at the timeout"))
+                    self._answer(wish, NoRoomError(self._shortage(wish, "at the timeout")))
         file = wish.answer
         if isinstance(file, LorafleetError):
             raise copy(file)  # the original would keep this frame, and so the weights, alive
@@ -107,10 +113,12 @@ class Derivations:
                 self._contents.drop(victims)
                 self._answer(wish, self._contents.derived_file(wish.slot, wish.key))
         for wish in self.waiting[::-1]:
-            if not self._policy.could_fit_beside(stuck, wish.size):
-                self._answer(wish, self._no_room(wish, "while they wait for room too"))
-                if all(other.slot is not wish.slot for other in self.waiting):
-                    stuck.discard(wish.slot.digest)
+            if not self._policy.could_fit_beside([wish.slot.digest], wish.size):
+                self._answer(wish, NoRoomError(self._shortage(wish, "with the adapter itself")))
+            elif not self._policy.could_fit_beside(stuck, wish.size):
+                self._answer(wish, BusyError(self._shortage(wish, "while they wait for room too")))
+            if all(other.slot is not wish.slot for other in self.waiting):
+                stuck.discard(wish.slot.digest)
 
     def close(self) -> None:
         for wish in list(self.waiting):
@@ -121,9 +129,9 @@ class Derivations:
         wish.answer = answer
         wish.answered.set()
 
-    def _no_room(self, wish: Derivation, when: str) -> NoRoomError:
+    def _shortage(self, wish: Derivation, when: str) -> str:
         host = self._policy.host
-        return NoRoomError(
+        return (
             f"the engine needs a copy of the adapter in another form, which takes "
             f"{format_size(wish.size)} of host memory; the budget is {format_size(host.budget)}, "
             f"and pins and requests hold {format_size(host.held)} of it {when}; raise --host-memory"

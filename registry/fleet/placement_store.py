@@ -116,7 +116,7 @@ class PlacementStore:
             was = connection.scalar(sa.select(worker_marks.c.draining).filter_by(worker=name))
             if bool(was) != draining:
                 _mark(connection, name, draining=draining, drained=False)
-                kind = "worker.drained" if draining else "worker.undrained"
+                kind = "worker.draining" if draining else "worker.undrained"
                 event_log.append(connection, revision, kind, "", actor, {"worker": name}, now)
 
     def forget(self, silent: Worker, actor: str) -> None:

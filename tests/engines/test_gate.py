@@ -277,14 +277,13 @@ async def test_adapters_that_need_derived_files_take_turns_in_a_small_host_tier(
     assert [(await call)[0] for call in calls] == [200] * len(names)
 
 
-async def test_derived_file_that_can_never_fit_is_a_429_at_the_timeout(
+async def test_derived_file_that_can_never_fit_is_refused_at_once(
     gate_on, start_agent, client, tmp_path
 ):
     folder = save_adapter(tiny_llama(), tmp_path / "a", 1, alpha_pattern={"q_proj": 2})
     room = slots(1, client.register("a", folder).version)
     agent = start_agent(device_memory=room, host_memory=room)
-    agent.acquire("a").release()
-    status, body = await Call(gate_on(agent, timeout=0.2), {"model": "a"})
+    status, body = await Call(gate_on(agent, timeout=3600), {"model": "a"})
     assert (status, "raise --host-memory" in body["error"]["message"]) == (429, True)
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from lorafleet.derived import DerivedTensor
 from lorafleet.errors import (
+    BusyError,
     InvalidArgumentError,
     NoRoomError,
     PreconditionError,
@@ -129,7 +130,7 @@ def test_lease_waits_for_room_and_one_that_would_deadlock_is_refused(connect, pu
                 first.derive(renamed(first), timeout=0)
             pending = threads.submit(first.derive, renamed(first))
             wait_until(lambda: waiting(agent))
-            with pytest.raises(NoRoomError, match="wait for room too"):
+            with pytest.raises(BusyError, match="wait for room too"):
                 second.derive(renamed(second), timeout=None)
         assert pending.result().exists()
 
@@ -146,9 +147,7 @@ def test_budget_holds_and_nothing_leaks_under_a_crowd(start_agent, publish, host
             with agent.acquire(name, timeout=60) as lease:
                 try:
                     path = lease.derive([*renamed(lease)[1:], DerivedTensor("b", B, seed % 2 + 2)])
-                except NoRoomError as error:
-                    if "wait for room too" not in str(error):
-                        raise
+                except BusyError:
                     continue
                 assert cache.usage().host <= room
                 return torch.equal(load_file(path)["b"], lease.tensors[B] * (seed % 2 + 2))

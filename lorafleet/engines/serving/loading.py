@@ -73,7 +73,7 @@ class Loader(Generic[Handle]):
         tries = Tries(self._timeout)
         while True:
             async with AsyncExitStack() as held:
-                lease = handle = None
+                handle = None
                 try:
                     lease = await held.enter_async_context(
                         self._agent.acquire_async(
@@ -85,7 +85,7 @@ class Loader(Generic[Handle]):
                         held.callback(self._leave, name)
                         handle = await self._loaded(name, lease, tries.seconds_left)
                 except LorafleetError as error:
-                    if (pause := tries.pause_after(error, was_leased=lease is not None)) is None:
+                    if (pause := tries.pause_after(error)) is None:
                         raise
                 else:
                     yield lease, handle

@@ -4,7 +4,7 @@ import math
 import random
 import time
 
-from lorafleet.errors import LorafleetError, NoRoomError, UnavailableError
+from lorafleet.errors import BusyError, LorafleetError, UnavailableError
 from lorafleet.timeouts import checked_timeout
 
 _FIRST_PAUSE_SECONDS = 0.02
@@ -24,13 +24,12 @@ class Tries:
     def seconds_left(self) -> float:
         return max(0.0, self._deadline - time.monotonic())
 
-    def pause_after(self, error: LorafleetError, *, was_leased: bool) -> float | None:
+    def pause_after(self, error: LorafleetError) -> float | None:
         """How long to wait before the next try, or None if the error stands."""
         if isinstance(error, UnavailableError) and not self._was_unavailable:
             # As when the agent restarts, which a second try waits for.
             self._was_unavailable = True
-        elif not (isinstance(error, NoRoomError) and was_leased):
-            # Only a lease can be in the way: of the derived file that another one waits for.
+        elif not isinstance(error, BusyError):  # which says that its own lease is in the way
             return None
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         # A try with next to no time would only replace this error with a vaguer one.

@@ -44,7 +44,7 @@ class Adapters:
         tries = Tries(self._timeout)
         while True:
             with ExitStack() as held:
-                lease = loaded = None
+                loaded = None
                 try:
                     lease = held.enter_context(
                         self._agent.acquire(selection.ref, selection.strength, tries.seconds_left)
@@ -52,7 +52,7 @@ class Adapters:
                     if lease.strength != 0:
                         loaded = self._enter(lease, held, tries.seconds_left)
                 except LorafleetError as error:
-                    if (pause := tries.pause_after(error, was_leased=lease is not None)) is None:
+                    if (pause := tries.pause_after(error)) is None:
                         raise
                 else:
                     yield loaded
