@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from lorafleet.registry.handlers.calls import Context
+from lorafleet.registry.handlers.calls import Context, kind_of
 from lorafleet.tallies import Counts, Durations
 
 
@@ -33,8 +33,7 @@ class CallTally(grpc.aio.ServerInterceptor):
         method = self._methods.get(handler_call_details.method)
         if handler is None or method is None:
             return handler
-        ends = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if is_stream else "unary" for is_stream in ends)
+        kind = kind_of(handler)
         return handler._replace(**{kind: self._counted(method, getattr(handler, kind))})
 
     def _counted(self, method: Any, serve: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from lorafleet.errors import BusyError, LorafleetError
 from lorafleet.registry.access import rules
 from lorafleet.registry.access.callers import Caller
 from lorafleet.registry.access.gatekeeper import Gatekeeper, bearer_token
-from lorafleet.registry.handlers.calls import CALLER, Context, errors_as_status
+from lorafleet.registry.handlers.calls import CALLER, Context, errors_as_status, kind_of
 from lorafleet.wire.channels import AUTHORIZATION_HEADER
 
 #: Running or waiting their turn, in one replica.
@@ -23,7 +23,6 @@ MAX_AGENT_STREAMS = 10_000
 MAX_STREAMS = 2_000
 
 _REGISTRATIONS = ("RegisterAdapter", "PushAdapter")
-_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 Behaviour = Callable[[Any, Context], Any]
 
@@ -51,7 +50,7 @@ class Admission(grpc.aio.ServerInterceptor):
                 return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
             CALLER.set(caller)  # gRPC runs the handler in the task that looks it up
         method = route.rpartition("/")[2]
-        kind = next(kind for kind in _KINDS if getattr(handler, kind))
+        kind = kind_of(handler)
         behaviour = plain = getattr(handler, kind)
         if caller and caller.prefix and not handler.request_streaming:
             behaviour = _within_prefix(behaviour, caller)

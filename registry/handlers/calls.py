@@ -57,6 +57,12 @@ def unary(
     return handle
 
 
+def kind_of(handler: Any) -> str:
+    """The field of a gRPC method handler that holds its function, such as `unary_stream`."""
+    ends = (handler.request_streaming, handler.response_streaming)
+    return "_".join("stream" if is_stream else "unary" for is_stream in ends)
+
+
 def caller() -> Caller:
     return CALLER.get()
 
