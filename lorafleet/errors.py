@@ -103,6 +103,12 @@ class UnmetError(PreconditionError):
     reason = "UNMET"
 
 
+class UnknownCallError(LorafleetError):
+    """The registry or the agent is older than the call that was made."""
+
+    reason = "UNIMPLEMENTED"
+
+
 class ConflictError(LorafleetError):
     """Someone else changed it first. Read it again, then retry."""
 

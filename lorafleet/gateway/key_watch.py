@@ -5,7 +5,7 @@ from typing import Any
 import grpc
 
 from lorafleet.backoff import Backoff
-from lorafleet.errors import LorafleetError, PreconditionError, UnavailableError
+from lorafleet.errors import LorafleetError, PreconditionError, UnavailableError, UnknownCallError
 from lorafleet.gateway.keys import Keys
 from lorafleet.tokens import Token
 from lorafleet.transport.dialer import Dialer
@@ -60,7 +60,7 @@ class KeyWatch(FollowingStream[pb.WatchKeysResponse]):
 
     def _on_unreachable(self, error: LorafleetError) -> None:
         with self._changed:
-            if "answered UNIMPLEMENTED" in str(error):
+            if isinstance(error, UnknownCallError):
                 self._refusal = PreconditionError(
                     "the registry is too old for a gateway, since it has no API keys; "
                     "upgrade the registry first"

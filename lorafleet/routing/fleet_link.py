@@ -11,7 +11,7 @@ from typing import Any, cast
 import grpc
 
 from lorafleet.closeable import Closeable
-from lorafleet.errors import LorafleetError, UnsupportedError
+from lorafleet.errors import LorafleetError, UnknownCallError
 from lorafleet.fleet.routes import RoutingUpdate
 from lorafleet.routing.chooser import Chooser
 from lorafleet.routing.watch import Watch
@@ -103,7 +103,7 @@ class FleetLink(Closeable):
                 self._chooser.set_alone(reply.alone)
                 self._has_reported.set()
             except LorafleetError as error:  # The watch logs an outage.
-                if isinstance(error, UnsupportedError) or is_about_token(error):
+                if isinstance(error, UnknownCallError) or is_about_token(error):
                     if not was_refused:
                         log.warning("a drain will not wait for this gateway's requests: %s", error)
                     drained, was_refused = set(), True
@@ -120,8 +120,6 @@ class FleetLink(Closeable):
         try:
             return method(request, timeout=timeout, metadata=self._dialer.metadata())
         except grpc.RpcError as failure:
-            if cast(grpc.Call, failure).code() == grpc.StatusCode.UNIMPLEMENTED:
-                raise UnsupportedError("the registry is too old for that; upgrade it") from None
             raise decode_error(failure, "the registry") from None
         except ValueError:  # gRPC raises this for a call on a closed channel.
             raise LorafleetError("the gateway is stopping") from None

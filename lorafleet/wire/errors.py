@@ -13,6 +13,7 @@ from lorafleet.errors import (
     LorafleetError,
     UnauthenticatedError,
     UnavailableError,
+    UnknownCallError,
 )
 
 _DOMAIN = "lorafleet"
@@ -47,6 +48,11 @@ def decode_error(failure: grpc.RpcError, peer: str) -> LorafleetError:
         )
     if call.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineError(f"{peer} did not answer in time; try again, or with a longer timeout")
+    if call.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return UnknownCallError(
+            f"{peer} is too old for this call, or is not lorafleet; upgrade it, or check the "
+            f"address (UNIMPLEMENTED: {call.details()})"
+        )
     if "header with status: 413" in (call.details() or ""):
         return LorafleetError(
             f"a proxy before {peer} refused the request as too large (HTTP 413); lift its limit "

@@ -14,6 +14,7 @@ from lorafleet.errors import (
     PreconditionError,
     UnauthenticatedError,
     UnavailableError,
+    UnknownCallError,
 )
 from lorafleet.gateway import key_watch
 from lorafleet.gateway.key_watch import KeyWatch
@@ -214,3 +215,5 @@ def test_released_registry_is_named_as_too_old(released, tmp_path):
             client.create_token("app", "inference")
         with pytest.raises(PreconditionError, match="too old for a gateway"), watching(old.address):
             pass
+        with pytest.raises(UnknownCallError, match=r"too old for this call.* upgrade it"):
+            client.usage()
