@@ -75,6 +75,7 @@ class Core:
         self, path: str, headers: Headers, body: bytes, *, among: Among | None = None
     ) -> Ticket:
         """Decide on a POST. With `among`, only the engines whose URLs it accepts may serve."""
+        # The key may have been revoked while the body was arriving.
         key = self._keys.holder(headers.get("authorization"))
         if path not in ROUTES:
             raise _unknown_route("POST", path)

@@ -20,8 +20,9 @@ from lorafleet.gateway.bodies import ROUTES
 from lorafleet.gateway.exchange import Exchange
 from lorafleet.gateway.metrics import Metrics
 from lorafleet.gateway.reply_reader import Renaming, StreamReader
-from lorafleet.openai_api.errors import RateLimitError, error_reply
+from lorafleet.openai_api.errors import ApiKeyError, RateLimitError, error_reply
 from lorafleet.openai_api.request import read_body_selection
+from lorafleet.transport.credentials import secret_hash
 from tests.support.gateway_core import BareCore, adapter
 
 RESPONSES = "/v1/responses"
@@ -377,6 +378,16 @@ def test_key_at_its_limit_waits_for_one_of_its_own_requests_to_end(gateway):
     first.finish(200, None)
     gateway.admit({}, "two-at-once")
     assert gateway.refusal({}, "two-at-once").status == 429
+
+
+def test_key_that_is_revoked_while_its_body_arrives_is_refused(gateway):
+    exchange = Exchange(RESPONSES, {"authorization": "Bearer two-at-once"}, Metrics())
+    exchange.expect_body(gateway.core, "POST")
+    key = gateway.keys.holder("Bearer two-at-once")
+    revoked = replace(key, revoke_time=key.create_time)
+    gateway.keys.apply({secret_hash("two-at-once"): revoked}, is_whole=False)
+    with pytest.raises(ApiKeyError, match="was revoked"):
+        exchange.admit(gateway.core, b"{}")
 
 
 def test_body_that_is_still_arriving_counts_in_the_limit(gateway):

@@ -57,14 +57,14 @@ class BareCore:
     """A core with two healthy workers. Each key's secret is its name."""
 
     def __init__(self, names=(), engine_key="engine-key"):
-        keys, self._rows = Keys(), []
-        keys.apply({secret_hash(each.name): each for each in KEYS})
+        self.keys, self._rows = Keys(), []
+        self.keys.apply({secret_hash(each.name): each for each in KEYS})
         self.chooser = Chooser()
         workers = [RoutedWorker(name, "default", 99, 99, f"http://{name}") for name in WORKERS]
         self.chooser.apply(RoutingUpdate(list(map(adapter, names)), workers))
         self.set_healthy(True)
         self.meter = UsageMeter(lambda sender, number, rows: self._rows.extend(rows))
-        self.core = Core("base", keys, self.chooser, self.meter, engine_key=engine_key)
+        self.core = Core("base", self.keys, self.chooser, self.meter, engine_key=engine_key)
 
     def set_healthy(self, is_healthy):
         for name in WORKERS:
