@@ -37,6 +37,24 @@ def format_number(number: float) -> str:
     return str(number).removesuffix(".0")
 
 
+def format_percent(share: float | None) -> str:
+    """A share that is not 0 or 1 never reads as 0% or 100%."""
+    if share is None:
+        return "n/a"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share if share == 1 else min(share, 0.999):.1%}".replace(".0%", "%")
+
+
+def format_seconds(seconds: float | None) -> str:
+    """A measured time, to three digits."""
+    if seconds is None:
+        return "n/a"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
 def parse_size(size: int | str) -> int:
     """Read `4GiB`, `500MB`, `8Gi` or a number of bytes. As in Kubernetes, `G` is 10**9."""
     match = _SIZE.fullmatch(str(size))

@@ -3,7 +3,7 @@
 import pytest
 
 from lorafleet.errors import InvalidArgumentError
-from lorafleet.text import format_size, parse_size
+from lorafleet.text import format_percent, format_size, parse_size
 
 
 def test_sizes_are_read_as_people_write_them():
@@ -14,3 +14,8 @@ def test_sizes_are_read_as_people_write_them():
     for text in ("", "-1GiB", "4 gigs", "1,5GiB", "nan"):
         with pytest.raises(InvalidArgumentError):
             parse_size(text)
+
+
+def test_rate_reads_as_none_or_all_only_if_it_is():
+    rates = [None, 0, 1e-6, 0.995, 0.99999, 1]
+    assert list(map(format_percent, rates)) == ["n/a", "0%", "<0.1%", "99.5%", "99.9%", "100%"]

@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from lorafleet.fleet.cache_history import CacheCounts, History
-from lorafleet.text import pluralize
+from lorafleet.text import format_percent, format_seconds, pluralize
 
 #: None stands for a step without a value, such as the miss rate of no requests.
 _Values = Sequence[float | None]
@@ -36,23 +36,6 @@ class Chart:
     tips: Sequence[str]
 
 
-def percent(share: float | None) -> str:
-    """A rate that is not 0 or 1 never reads as 0% or 100%."""
-    if share is None:
-        return "n/a"
-    if 0 < share < 0.001:
-        return "<0.1%"
-    return f"{share if share == 1 else min(share, 0.999):.1%}".replace(".0%", "%")
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "n/a"
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.3g} ms"
-    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
-
-
 def steps(history: History) -> Iterator[tuple[datetime, CacheCounts]]:
     for index, counts in enumerate(history.points):
         yield history.start + timedelta(seconds=index * history.step_seconds), counts
@@ -71,9 +54,13 @@ def requests(history: History, at_least: int = 0) -> Chart:
 def miss_rate(history: History) -> Chart:
     rates = [point.miss_rate for point in history.points]
     top = _round_up(max([0.01, *filter(None, rates)]))
-    tips = _tips(history, lambda p: p.requests and f"{percent(p.miss_rate)} of {_requests(p)}")
+    tips = _tips(
+        history, lambda p: p.requests and f"{format_percent(p.miss_rate)} of {_requests(p)}"
+    )
     shapes = [Shape("missed line", _line(rates, top))]
-    return Chart("Miss rate", percent(history.total.miss_rate), "", percent(top), shapes, tips)
+    return Chart(
+        "Miss rate", format_percent(history.total.miss_rate), "", format_percent(top), shapes, tips
+    )
 
 
 def evictions(history: History) -> Chart:
@@ -91,9 +78,9 @@ def load_times(history: History) -> Chart:
     means = [point.mean_load_seconds for point in history.points]
     shapes = [Shape("slowest", _bars(slowest, top)), Shape("mean line", _line(means, top))]
     tips = _tips(history, lambda p: p.loads and _loads(p))
-    remark = f"slowest {duration(total.slowest_load_seconds)}" if total.loads else ""
-    mean = duration(total.mean_load_seconds)
-    return Chart("Mean load time", mean, remark, duration(top), shapes, tips)
+    remark = f"slowest {format_seconds(total.slowest_load_seconds)}" if total.loads else ""
+    mean = format_seconds(total.mean_load_seconds)
+    return Chart("Mean load time", mean, remark, format_seconds(top), shapes, tips)
 
 
 def of_cache(history: History) -> list[Chart]:
@@ -105,7 +92,10 @@ def _requests(counts: CacheCounts) -> str:
 
 
 def _loads(counts: CacheCounts) -> str:
-    mean, slowest = duration(counts.mean_load_seconds), duration(counts.slowest_load_seconds)
+    mean, slowest = (
+        format_seconds(counts.mean_load_seconds),
+        format_seconds(counts.slowest_load_seconds),
+    )
     return f"{pluralize(counts.loads, 'load')}, mean {mean}, slowest {slowest}"
 
 

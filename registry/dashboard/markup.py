@@ -9,8 +9,7 @@ import jinja2
 
 from lorafleet.errors import InvalidArgumentError
 from lorafleet.registry.catalog.fields import check_source_url, without_location
-from lorafleet.registry.dashboard import charts
-from lorafleet.text import format_number, format_size, pluralize
+from lorafleet.text import format_number, format_percent, format_seconds, format_size, pluralize
 from lorafleet.weights.features import what_was_wrong
 
 
@@ -48,12 +47,12 @@ _TEMPLATES.filters |= {
     "worker_link": lambda name: f"/workers/{quote(name, safe=':')}",
     "search_link": lambda term: f"/adapters?{urlencode({'q': shlex.quote(term)})}",
     "age": _age,
-    "duration": charts.duration,
+    "duration": format_seconds,
     "grouped": "{:,}".format,
     "counted": pluralize,
     "percent": lambda part, whole: f"{100 * part / (whole or 1):.2f}",
     "plain": format_number,
-    "rate": charts.percent,
+    "rate": format_percent,
     "size": format_size,
     "what_was_wrong": what_was_wrong,
     "without_location": without_location,

@@ -50,10 +50,10 @@ def test_splits_versions_are_compared_over_the_hours_that_they_shared(run, clien
     table = {label: values for label, *values in cells(run("usage", "sql:prod"))}
 
     assert table["VERSION"] == ["sql:2", "sql:3"]
-    assert table["weight"] == ["90.0%", "10.0%"]
-    assert table["share of requests"] == ["80.0%", "20.0%"]
-    assert table["error rate"] == ["0.0%", "25.0%"]
-    assert table["p95"] == ["103 ms", "2.0 s"]
+    assert table["weight"] == ["90%", "10%"]
+    assert table["share of requests"] == ["80%", "20%"]
+    assert table["error rate"] == ["0%", "25%"]
+    assert table["p95"] == ["103 ms", "1.96 s"]
     assert [row["requests"] for row in run("usage", "sql", "--compare", "--json")] == [1, 66, 4]
 
 
@@ -64,7 +64,7 @@ def test_caches_shows_what_memory_would_buy_and_a_released_agent_as_unknown(run,
     connect("released").sync()
 
     assert cells(run("caches"))[1:] == [
-        ["gpu-0", "1.0 GiB", "4", "25.0%", "1", "1", "400 ms", "50.0%", "25.0%", "10.0%", "5.0%"],
+        ["gpu-0", "1.0 GiB", "4", "25%", "1", "1", "400 ms", "50%", "25%", "10%", "5%"],
         ["released", "1.0 GiB", *["unknown"] * 5, *["-"] * 4],
     ]
     assert [each["counts"] for each in run("caches", "--worker", "released", "--json")] == [None]

@@ -10,7 +10,7 @@ from lorafleet.cli.options.connection import ConnectionOptions
 from lorafleet.cli.terminal import output
 from lorafleet.cli.terminal.tables import Table
 from lorafleet.fleet.cache_history import WorkerCache
-from lorafleet.text import format_size
+from lorafleet.text import format_percent, format_size
 
 _MEASURED = ("REQUESTS", "MISSED", "EVICTIONS", "LOADS", "MEAN LOAD")
 _ESTIMATED = ("AT 0.5X", "AT 1X", "AT 2X", "AT 4X")
@@ -54,6 +54,7 @@ def _row(cache: WorkerCache) -> Sequence[str]:
             f"{counts.loads:,}",
             output.duration(counts.mean_load_seconds),
         ]
-    estimated = [f"{rate:.1%}" for rate in cache.estimate.rates] if cache.estimate else []
-    estimated = estimated or [""] * len(_ESTIMATED)
+    estimated = [""] * len(_ESTIMATED)
+    if cache.estimate:
+        estimated = [format_percent(rate) for rate in cache.estimate.rates]
     return cache.worker, format_size(cache.budget_bytes), *measured, *estimated

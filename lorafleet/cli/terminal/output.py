@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 
-from lorafleet.text import format_duration
+from lorafleet.text import format_duration, format_percent, format_seconds
 
 # Control codes, Unicode's other line breaks, and the marks that turn a line's direction.
 _ACTIVE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
@@ -62,13 +62,11 @@ def age(time: datetime | None) -> str:
 
 
 def share(part: float, whole: float) -> str:
-    return f"{part / whole:.1%}" if whole else ""
+    return format_percent(part / whole) if whole else ""
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    return "" if seconds is None else format_seconds(seconds)
 
 
 def short_digest(digest: str) -> str:

@@ -118,8 +118,3 @@ def test_chart_has_a_gap_where_there_were_no_requests():
     assert (chart.total, chart.top) == ("20%", "40%")
     assert chart.shapes[0].path == "M0.1 75.0h.4L1.5 0.0h.4M3.1 100.0h.4h.4"
     assert chart.tips[1:3] == ["Thu 00:01 UTC: 40% of 10 requests", ""]
-
-
-def test_rate_reads_as_none_or_all_only_if_it_is():
-    rates = [None, 0, 1e-6, 0.995, 0.99999, 1]
-    assert list(map(charts.percent, rates)) == ["n/a", "0%", "<0.1%", "99.5%", "99.9%", "100%"]
