@@ -137,7 +137,7 @@ class Retention:
 
     keep_last: int = 0
     keep_best: int = 0
-    #: The metadata key by which versions are ranked. The highest number wins.
+    #: The metadata key that ranks versions. The highest number wins, or the lowest after a minus.
     best_by: str = ""
     keep_used_within: timedelta = DEFAULT_KEEP_USED_WITHIN
 

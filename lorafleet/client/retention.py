@@ -48,6 +48,7 @@ class RetentionCalls(Connection):
 
         It keeps the last ones, those with the highest number under the metadata key `best_by`, and
         those used lately (by default, within ten minutes). A call with none of these turns it off.
+        A minus before the key, as in `-eval_loss`, keeps the lowest numbers.
         """
         request = pb.SetRetentionRequest(
             name=name,

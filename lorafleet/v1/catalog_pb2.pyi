@@ -513,9 +513,9 @@ class Retention(_message.Message):
     keep_last: _builtins.int
     """This many of the newest versions that are not revoked."""
     keep_best: _builtins.int
-    """This many of the versions that are not revoked and have the highest number under `best_by`."""
+    """This many of the versions that are not revoked and rank highest by `best_by`."""
     best_by: _builtins.str
-    """A metadata key."""
+    """A metadata key, whose highest number is best. After a minus, the lowest is."""
     @_builtins.property
     def keep_used_within(self) -> _duration_pb2.Duration:
         """The versions that were used this recently."""

@@ -1477,9 +1477,11 @@ class SetRetentionRequest(_message.Message):
     keep_last: _builtins.int
     """Keep this many of the newest versions."""
     keep_best: _builtins.int
-    """Keep this many of the versions with the highest number under `best_by`."""
+    """Keep this many of the versions that rank highest by `best_by`."""
     best_by: _builtins.str
-    """A metadata key. It goes with `keep_best`."""
+    """A metadata key, whose highest number is best. After a minus, as in `-eval_loss`, the lowest
+    is. It goes with `keep_best`.
+    """
     validate_only: _builtins.bool
     """Say what would be deleted, but store nothing."""
     @_builtins.property

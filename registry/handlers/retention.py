@@ -1,6 +1,7 @@
 """The RPCs that delete versions and aliases, by hand or by a rule."""
 
 import asyncio
+from collections.abc import Iterator
 from datetime import timedelta
 
 from google.protobuf.duration_pb2 import Duration
@@ -53,7 +54,7 @@ class RetentionHandlers(Handlers):
         if rule and entry.versions:  # A repeated call may find the adapter deleted.
             (plan,) = await self.sweeper.plan([entry])
             reply.deletable.extend(plan.deletable)
-            reply.warnings.extend(_unranked(entry, rule) + _held_back(plan))
+            reply.warnings.extend([*_ranking_warnings(entry, rule), *_held_back(plan)])
         return reply
 
     async def PruneVersions(
@@ -109,13 +110,15 @@ def _duration(field: str, duration: Duration) -> timedelta:
     return duration.ToTimedelta()
 
 
-def _unranked(entry: CatalogEntry, rule: Retention) -> list[str]:
-    if not rule.keep_best or policy.scores(entry.versions.values(), rule.best_by):
-        return []
-    return [
-        f"no version of {entry.adapter.name} has a number under the metadata key {rule.best_by}, "
-        "so none counts among the best; check the key"
-    ]
+def _ranking_warnings(entry: CatalogEntry, rule: Retention) -> Iterator[str]:
+    key = rule.best_by.removeprefix("-")
+    if key and not policy.scores(entry.versions.values(), rule.best_by):
+        yield (
+            f"no version of {entry.adapter.name} has a number under the metadata key {key}, "
+            "so none counts among the best; check the key"
+        )
+    if key == rule.best_by and key.lower().endswith("loss"):
+        yield f"this keeps the highest {key}; to keep the lowest, rank by -{key}"
 
 
 def _held_back(plan: Plan) -> list[str]:

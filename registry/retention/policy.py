@@ -77,10 +77,11 @@ def unwanted(entry: CatalogEntry) -> list[Version]:
     return [entry.versions[number] for number in sorted(entry.versions.keys() - kept)]
 
 
-def scores(versions: Iterable[Version], key: str) -> list[tuple[float, int]]:
-    """Return the score and the number of each version that has a number under a metadata key."""
+def scores(versions: Iterable[Version], best_by: str) -> list[tuple[float, int]]:
+    """Return the score and the number of each version that `best_by` ranks. The highest is best."""
+    key, sign = best_by.removeprefix("-"), -1 if best_by.startswith("-") else 1
     found = ((_as_number(version.metadata.get(key, "")), version.number) for version in versions)
-    return [(score, number) for score, number in found if not math.isnan(score)]
+    return [(sign * score, number) for score, number in found if not math.isnan(score)]
 
 
 def _is_idle(

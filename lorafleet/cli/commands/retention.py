@@ -39,7 +39,7 @@ def retain(
         int | None, typer.Option(min=1, max=_MOST, metavar="N", help="Keep the best N versions.")
     ] = None,
     best_by: Annotated[
-        str, typer.Option(metavar="KEY", help="The metadata key whose highest number is best.")
+        str, typer.Option(metavar="KEY", help="The metadata key to rank by; -KEY keeps the lowest.")
     ] = "",
     keep_used_within: Annotated[
         timedelta | None, _age("Keep what was used this recently; 10m by default.")

@@ -47,6 +47,11 @@ def test_best_are_ranked_as_numbers_and_the_newer_wins_a_tie():
     assert decide(entry).deletable == (1, 3, 4, 6, 7)
 
 
+def test_minus_before_the_key_keeps_the_lowest():
+    entry = run(["2", "0.5", "nan", "10", "0.5", "", "7"], retention=Retention(0, 1, "-reward"))
+    assert decide(entry).deletable == (1, 2, 3, 4, 6)
+
+
 def test_revoked_versions_take_no_place_among_the_last_or_the_best():
     entry = run("123499", retention=Retention(2, 1, "reward"))
     revoked = (replace(entry.versions[number], revoked_reason="") for number in (5, 6))

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
@@ -40,6 +41,16 @@ def numbers(client):
 
 def until_only(client, *kept):
     wait_until(lambda: numbers(client) == list(kept))
+
+
+def test_rule_that_would_keep_the_highest_loss_is_warned_of(client, publish):
+    for loss in (3, 1, 2):
+        publish("run", metadata={"eval_loss": loss})
+    plan = partial(client.set_retention, "run", keep_best=1, validate_only=True)
+
+    assert "rank by -eval_loss" in plan(best_by="eval_loss").warnings[0]
+    lowest = plan(best_by="-eval_loss")
+    assert (lowest.deletable, list(lowest.warnings)) == ((1,), [])
 
 
 def test_rule_has_a_dry_run_runs_by_itself_and_is_audited(client, run, publish, agent, registry):
