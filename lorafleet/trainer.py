@@ -1,7 +1,7 @@
 """A callback that makes a `transformers` Trainer publish its adapter."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import takewhile
 from numbers import Real
 from typing import Any, Unpack
@@ -13,7 +13,7 @@ from lorafleet.client import Client
 from lorafleet.client.publisher import Publisher
 from lorafleet.client.registration import RegistrationOptions
 from lorafleet.client.snapshot import adapter_state
-from lorafleet.errors import InvalidArgumentError
+from lorafleet.errors import InvalidArgumentError, NotFoundError
 
 #: Of what a Trainer logs, these say how good a version is.
 _METRIC = re.compile(
@@ -58,8 +58,13 @@ class PublishCallback(TrainerCallback):
     ) -> None:
         self._published_step = state.global_step
         if state.is_world_process_zero and self._publisher is None:
-            registry = self._registry or self._opened.enter_context(Client())
-            self._publisher = self._opened.enter_context(Publisher(registry))
+            with ExitStack() as opened:
+                registry = self._registry or opened.enter_context(Client())
+                # A wrong address or token must not wait for the first save to show.
+                with suppress(NotFoundError):
+                    registry.get(self._name)
+                self._publisher = opened.enter_context(Publisher(registry))
+                self._opened = opened.pop_all()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any

@@ -8,6 +8,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 
 from lorafleet import errors
 from lorafleet.trainer import PublishCallback
+from tests.support.processes import free_port
 
 WEIGHTS = "adapter_model.safetensors"
 TOKENS = torch.arange(64).reshape(8, 8)
@@ -63,6 +64,14 @@ def test_failed_upload_ends_training_with_its_error(trainer, client):
     with pytest.raises(errors.StrengthError):
         training.train()
     assert training.state.global_step < 5
+
+
+def test_registry_that_is_away_stops_training_before_its_first_step(trainer, monkeypatch):
+    monkeypatch.setenv("LORAFLEET_REGISTRY", f"127.0.0.1:{free_port()}")
+    training = trainer(PublishCallback("run"))
+    with pytest.raises(errors.UnavailableError):
+        training.train()
+    assert training.state.global_step == 0
 
 
 def test_other_ranks_publish_nothing(client, adapted):
