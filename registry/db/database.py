@@ -77,8 +77,7 @@ class Database:
     def __init__(self, url: str) -> None:
         parsed = _parse(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
-        #: This is safe to log, since it has no password.
-        self.description = _describe(parsed)
+        self.description = describe(url)
         #: This replica puts this id in its notifications, so that it can ignore its own.
         self.origin = uuid.uuid4().hex
         #: Whether a pooler such as PgBouncer stands between, as of the last new connection.
@@ -333,8 +332,9 @@ def _make_url(url: str) -> sa.URL:
     return sa.make_url(start + rest).update_query_dict(query)
 
 
-def _describe(url: sa.URL) -> str:
-    """The query string may hold a password, so only its servers are shown."""
+def describe(database_url: str) -> str:
+    """The URL, safe to log. The query string may hold a password, so only its servers are shown."""
+    url = _parse(database_url)
     servers = {key: value for key, value in url.query.items() if key in ("host", "port")}
     place = url.set(query={}).render_as_string(hide_password=True)
     return f"{place}?{urlencode(servers, doseq=True, safe=',:/')}" if servers else place

@@ -65,8 +65,10 @@ def create_token(
         if local:
             with needs_extra("registry"):
                 from lorafleet.registry.access.bootstrap import create_locally
+                from lorafleet.registry.db.database import describe
 
             url = database_url(database, data_dir)
+            output.note(f"writing to the database at {describe(url)}")
             made = create_locally(url, name, role, prefix, pool, lifetime, sources or (), **limits)
         else:
             with connection.open() as client:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -10,13 +11,21 @@ from typer.testing import CliRunner
 from lorafleet.cli.app import app
 from lorafleet.transport.protection import Protection
 from tests.support.access import Authority
-from tests.support.processes import Replica
+from tests.support.processes import Replica, free_port
 
 
 def run(*arguments, status=0, **environment):
     result = CliRunner().invoke(app, list(map(str, arguments)), env=environment)
     assert result.exit_code == status, result.output
     return result
+
+
+def test_local_command_names_the_database_that_the_environment_chose(tmp_path):
+    command = ("create-token", "admin", "--role", "admin", "--local", "--data-dir", tmp_path)
+    place = f"127.0.0.1:{free_port()}/production"
+    said = run(*command, status=1, LORAFLEET_DATABASE=f"postgresql://me:hunter2@{place}").stderr
+    assert re.search(f"writing to the database at .*{place}", said)
+    assert "hunter2" not in said
 
 
 def test_local_command_bootstraps_a_registry_with_authentication(tmp_path, tool, monkeypatch):
