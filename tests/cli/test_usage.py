@@ -27,6 +27,7 @@ def test_usage_is_a_table_json_or_csv_in_which_no_text_is_a_formula(run, client)
     ]
     [total] = run("usage", "--by", "key", "--json")
     assert (total["token"], total["requests"], total["mean_seconds"]) == ("k", 7, 0.1)
+    assert total["version"] is None
     assert [row["hour"] for row in run("usage", "sql:1", "--since", LATER, "--json")] == [
         LATER.isoformat()
     ]

@@ -28,7 +28,7 @@ class _Record:
     token: str
     prefix: str
     name: str
-    version: int
+    version: int | None
     requests: int
     errors: int
     prompt_tokens: int
@@ -179,7 +179,7 @@ def _record(row: Usage) -> _Record:
         for seconds in (row.latency.mean, *map(row.latency.percentile, (50, 95, 99)))
     )
     return _Record(
-        *(row.hour, row.token, row.prefix, row.name, row.version),
+        *(row.hour, row.token, row.prefix, row.name, row.version or None),
         *(row.requests, row.errors, row.prompt_tokens, row.completion_tokens),
         *(mean, p50, p95, p99),
     )
