@@ -61,7 +61,9 @@ def store(request, registry_database, tmp_path):
 
 
 @pytest.fixture
-def registry(registry_database, store):
+def registry(registry_database, store, monkeypatch):
+    # These tests collect by hand, and the registry's own sweep would race them.
+    monkeypatch.setattr(ContentStore, "collect_freed", lambda _: None)
     with RegistryThread(registry_database, store=store.uri) as running:
         yield running
 

@@ -59,6 +59,7 @@ def test_counts_arrive_unasked_and_the_estimate_knows_of_pins(
     monkeypatch.setattr(stream, "_HEARTBEAT_SECONDS", 0.05)
     [size] = {publish(name).size_bytes for name in "abp"}
     agent = start_agent(device_memory=2 * size, host_memory=4 * size)
+    agent.sync()
     client.pin("p", wait=True)
 
     use(agent, "abp" * 10)
