@@ -6,7 +6,7 @@ from torch import nn
 
 from lorafleet.fit.layers import Architecture, Layer
 from lorafleet.fit.ports.names import PortedNames
-from tests.support.models import VISION, built_adapter, causal
+from tests.support.models import VISION, built_adapter, causal, needs_recent_transformers
 
 Q = "model.layers.0.self_attn.q_proj"
 
@@ -78,7 +78,10 @@ def test_a_layer_that_is_really_called_module_keeps_its_name():
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: causal("nemotron_h", layers_block_type=["attention", "mlp"], head_dim=8),
+        pytest.param(
+            lambda: causal("nemotron_h", layers_block_type=["attention", "mlp"], head_dim=8),
+            marks=needs_recent_transformers,
+        ),
         lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
     ],
     ids=["nemotron", "vit"],

@@ -3,13 +3,20 @@
 import copy
 
 import diffusers
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
 from lorafleet.scan.read import scan
 from lorafleet.storage import Storage, parse_location
+
+needs_recent_transformers = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.6"),
+    reason="the lowest torch allows only a transformers that builds this model differently",
+)
 
 TEXT = {
     "vocab_size": 64,

@@ -23,6 +23,7 @@ from tests.support.mixtures import (
     save_each_expert,
     swap,
 )
+from tests.support.models import needs_recent_transformers
 from tests.support.shared_agent import shared_agent
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
@@ -86,7 +87,9 @@ def assert_fits_checkpoint(shared, model, name, folder):
     [
         ("mixtral", {"target_modules": "all-linear", "use_rslora": True}),
         ("qwen2_moe", {"target_modules": PROJECTIONS}),
-        ("deepseek_v3", {"target_modules": "all-linear"}),
+        pytest.param(
+            "deepseek_v3", {"target_modules": "all-linear"}, marks=needs_recent_transformers
+        ),
         ("gpt_oss", {"target_parameters": [f"1.mlp.{GATE_UP}", DOWN, "router.weight"]}),
         ("granitemoe", BOTH | {"rank_pattern": {DOWN: 2}, "alpha_pattern": {GATE_UP: 3}}),
         ("llama4_text", {"target_parameters": [GATE_UP, DOWN, "router.weight"]}),

@@ -22,6 +22,10 @@ from tests.support.shared_agent import shared_agent
 STRENGTH = 0.7
 A_B, DOWN_UP = ("lora_A", "lora_B"), ("lora_down", "lora_up")
 
+runs_denoiser = pytest.mark.skipif(
+    torch.__version__ < "2.5", reason="diffusers' attention needs torch 2.5"
+)
+
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
@@ -83,12 +87,14 @@ def assert_serves(shared, ref, denoiser, changes):
 @pytest.mark.parametrize(
     "writer", [(comfyui, A_B), (kohya, DOWN_UP, 3.0)], ids=["ai-toolkit", "kohya"]
 )
+@runs_denoiser
 def test_lora_on_every_layer_equals_the_merged_original(name, writer, shared, register):
     tensors, changes = lora(family(name).matrices(), *writer)
     assert_serves(shared, register(tensors), family(name), changes)
 
 
 @pytest.mark.parametrize("name", denoisers.FAMILIES)
+@runs_denoiser
 def test_patch_on_every_parameter_equals_the_merged_original(name, shared, register, tmp_path):
     denoiser = family(name)
     shapes = enumerate(denoiser.original.items())
@@ -103,6 +109,7 @@ def test_patch_on_every_parameter_equals_the_merged_original(name, shared, regis
     open_base_model(tmp_path / "base").check(layout_of(tmp_path / "a.safetensors"))
 
 
+@runs_denoiser
 def test_wan_as_lightx2v_extracts_it_has_pairs_beside_patches(shared, register):
     wan = family("wan")
     tensors, changes = lora(wan.matrices("attn|ffn"), comfyui, DOWN_UP)
@@ -118,6 +125,7 @@ def test_wan_as_lightx2v_extracts_it_has_pairs_beside_patches(shared, register):
 
 
 @pytest.mark.parametrize("kind", ["lokr", "loha"])
+@runs_denoiser
 def test_lycoris_is_split_over_fused_and_swapped_layers(kind, shared, register):
     flux, tensors, changes = family("flux"), {}, {}
     for name, (outputs, inputs) in flux.matrices("qkv|linear1|adaLN").items():
@@ -135,6 +143,7 @@ def test_lycoris_is_split_over_fused_and_swapped_layers(kind, shared, register):
     assert_serves(shared, register(tensors), flux, changes)
 
 
+@runs_denoiser
 def test_diffusion_pipe_has_its_scale_in_a_config(shared, register):
     wan = family("wan")
     shapes = wan.matrices("attn|ffn")
@@ -143,6 +152,7 @@ def test_diffusion_pipe_has_its_scale_in_a_config(shared, register):
     assert_serves(shared, register(tensors, config), wan, {k: 2 * c for k, c in changes.items()})
 
 
+@runs_denoiser
 def test_onetrainer_numbers_the_parts_of_a_fused_layer(shared, register):
     parts = {"double_blocks.1.txt_attn.qkv.1": (32, 32), "single_blocks.0.linear1.3": (128, 32)}
     tensors, changes = lora(parts, "transformer.{}".format, DOWN_UP, 1.0)
@@ -154,6 +164,7 @@ def test_onetrainer_numbers_the_parts_of_a_fused_layer(shared, register):
     assert_serves(shared, register(tensors), family("flux"), whole)
 
 
+@runs_denoiser
 def test_xlabs_equals_diffusers_own_loader(shared, register):
     sizes = {"qkv_lora1": 96, "qkv_lora2": 96, "proj_lora1": 32, "proj_lora2": 32}
     shapes = {f"double_blocks.1.processor.{name}": (size, 32) for name, size in sizes.items()}
@@ -285,6 +296,7 @@ def wan_2_2():
     ("component", "spell"),
     [("transformer_2", comfyui), ("transformer_2", kohya), ("transformer", comfyui), ("", kohya)],
 )
+@runs_denoiser
 def test_adapter_changes_only_its_denoiser(component, spell, wan_2_2, shared, register, caplog):
     wan = family("wan")
     tensors, changes = lora(wan.matrices("attn"), spell)
