@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from lorafleet.threads import TaskQueue
 
-#: An ordinary adapter has fewer tensors than this, and pays nothing here.
+#: An ordinary adapter has fewer tensors than this, and needs no pauses.
 _MANY = 2048
 #: This many objects take about a millisecond.
 _BATCH = 256
@@ -40,8 +40,15 @@ def paced(items: Collection[_Spec]) -> Iterable[_Spec]:
 
 def make_each(make: Callable[[_Spec], _Made], specs: Collection[_Spec]) -> Iterable[_Made]:
     """Like `map`, for objects that are in no reference cycle, so that counting alone frees them."""
-    made = map(make, paced(specs))
-    return made if len(specs) < _MANY else map(_untracked, made)
+    return map(make, specs) if len(specs) < _MANY else make_values(make, specs)
+
+
+def make_values(make: Callable[[_Spec], _Made], specs: Collection[_Spec]) -> Iterable[_Made]:
+    """`make_each` for immutable values, which nobody can put into a cycle later.
+
+    The collector is spared even a few of these, since those of some dozens of adapters add up.
+    """
+    return map(_untracked, map(make, paced(specs)))
 
 
 def untracked(values: list[_Made]) -> list[_Made]:

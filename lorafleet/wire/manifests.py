@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from lorafleet.v1 import manifest_pb2 as pb
-from lorafleet.weights.bulk import make_each
+from lorafleet.weights.bulk import make_values
 from lorafleet.weights.features import CAPABILITIES, PLAIN_KINDS, lacking, unsupported
 from lorafleet.weights.manifest import PLAIN, Chunks, Layout, Manifest, ModuleSpec, TensorSpec
 
@@ -63,9 +63,9 @@ def decode_layout(message: pb.Layout) -> Layout:
         raise unsupported("the adapter", unknown, "this release")
     return Layout(
         message.dialect,
-        tuple(make_each(_decode_tensor, message.tensors)),
-        tuple(make_each(_decode_module, message.modules)),
-        tuple(make_each(_decode_tensor, message.base_copies)),
+        tuple(make_values(_decode_tensor, message.tensors)),
+        tuple(make_values(_decode_module, message.modules)),
+        tuple(make_values(_decode_tensor, message.base_copies)),
         tuple(message.required_features),
         message.component,
     )

@@ -38,6 +38,11 @@ def test_many_tensors_add_no_objects_to_the_collector():
     assert [module.b.item() for module in modules] == list(range(1, 2 * MODULES, 2))
 
 
+def test_layout_of_an_ordinary_size_adds_none_either():
+    layout = decode_layout(encode_layout(Layout("mlx", LAYOUT.tensors[:4], LAYOUT.modules[:2])))
+    assert [gc.is_tracked(spec) for spec in (*layout.tensors, *layout.modules)] == [False] * 6
+
+
 def test_many_tensors_are_freed_with_their_weights_unless_kept():
     weights = load()
     kept, dropped = weights.modules["m7"].a, weakref.ref(weights.tensors["t0"])
