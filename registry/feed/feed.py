@@ -29,8 +29,7 @@ REMEMBERED_EVENTS = 10_000
 
 #: A feed that found no write under way this recently answers reads, and a write is acknowledged no
 #: sooner than this after it showed itself. So a read on any replica sees every acknowledged write,
-#: whatever the replicas' clocks say. With half of this, every second resolve of a busy caller would
-#: wait for a query.
+#: whatever the replicas' clocks say. A query must fit in half of this, or busy callers wait for it.
 FRESH_SECONDS = 0.004
 #: How long a read waits for the database before it answers from memory.
 _PATIENCE_SECONDS = 2.0
@@ -71,17 +70,15 @@ class Feed:
 
     async def sync(self) -> None:
         """Read every write that was committed before this call. Waiting callers share a read."""
-        if self._next_read is None:
-            self._next_read = asyncio.get_running_loop().create_future()
-        if self._reading is None:
-            self._reading = asyncio.create_task(self._read_while_asked())
-        if failure := await asyncio.shield(self._next_read):
+        if failure := await asyncio.shield(self._ask_for_read()):
             raise failure
 
     async def sync_if_stale(self) -> None:
         """Read every acknowledged write, unless the database does not answer."""
         now = time.monotonic()
-        if now - self._quiet_time < FRESH_SECONDS:
+        if (age := now - self._quiet_time) < FRESH_SECONDS:
+            if age > FRESH_SECONDS / 2 and self._reading is None:
+                self._ask_for_read()  # Reading early spares a busy caller's next call the wait.
             return
         is_stuck = self._reading is not None and now - self._attempt_time > _PATIENCE_SECONDS
         if not self._failure and not is_stuck:
@@ -163,6 +160,13 @@ class Feed:
     def _after(self, revision: int) -> list[LoggedEvent]:
         count = max(0, self.position.revision - revision)
         return list(islice(reversed(self._recent), count))[::-1]
+
+    def _ask_for_read(self) -> asyncio.Future[Exception | None]:
+        if self._next_read is None:
+            self._next_read = asyncio.get_running_loop().create_future()
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read_while_asked())
+        return self._next_read
 
     async def _read_while_asked(self) -> None:
         while (waiters := self._next_read) is not None:
